@@ -1,0 +1,46 @@
+"""A Transformer laboratory in JAX and Flax.
+
+Names load on first use, so that `jaxformer --help` does not wait for JAX.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "InputError": "errors",
+    "RunError": "errors",
+    "ModelConfig": "config",
+    "RuntimeConfig": "config",
+    "register": "config",
+    "Classifier": "models",
+    "Encoder": "models",
+    "LanguageModel": "models",
+    "Seq2Seq": "models",
+    "init_cache": "models",
+    "beam_search": "decoding",
+    "generate": "decoding",
+    "Tokenizer": "data",
+    "check": "analysis",
+    "trace": "analysis",
+    "TrainState": "training",
+    "make_train_step": "training",
+    "ablate": "api",
+    "load": "api",
+    "save": "api",
+    "train": "api",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("jaxformer.nn")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxformer' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxformer.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "nn", "__version__"]

@@ -1,0 +1,37 @@
+"""Where a run's text comes from and how it becomes tokens."""
+
+from typing import Annotated, Literal
+
+import pydantic
+
+from jaxformer.config.schema import Count, section
+
+# A path, folder, glob or named data set; for translation, also [source_file, target_file].
+Split = str | tuple[str, str] | None
+# A name in the header, or a position counted from 1.
+Column = Count | str | None
+
+
+@section
+class DataConfig:
+    """The `data` section of a run. docs/data.md explains each key."""
+
+    train: Split = None
+    valid: Split = None
+    test: Split = None
+    valid_fraction: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.1
+
+    tokenizer: str = "char"
+    vocab_size: Count = 4096
+    lowercase: bool = False
+    max_len: Count | None = None
+    prefix: str = ""
+
+    encoding: str | None = None
+    documents: Literal["file", "paragraph", "line"] = "file"
+    delimiter: str | None = None
+    header: bool | None = None
+    text_column: Column = None
+    label_column: Column = None
+    source_column: Column = None
+    target_column: Column = None

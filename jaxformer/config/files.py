@@ -1,0 +1,199 @@
+"""Settings as users write them: YAML files, presets and `key=value` overrides.
+
+Settings are nested dicts that hold only what was asked for. `RunConfig` adds the defaults.
+"""
+
+import copy
+import dataclasses
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxformer.config.run import RunConfig
+from jaxformer.config.schema import from_dict, to_dict
+from jaxformer.errors import InputError, suggest
+
+FORMAT_VERSION = 1
+
+Settings = dict[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
+Overrides = Iterable[str] | Mapping[str, Any]
+
+_SPLITS = ("train", "valid", "test")
+# Values that are text even when they look like YAML, such as "translate English to German: ".
+_TEXT_KEYS = ("data.prefix", "data.delimiter", "data.encoding", "data.tokenizer", "init_from")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-3 as a number, and refuses a repeated key instead of keeping the last."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} appears twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+0123456789."),
+)
+
+
+def presets(folder: str = "") -> dict[str, Path]:
+    """The run presets by name, or with `folder="studies"` the study presets."""
+    package = Path(__file__).parent.parent
+    root = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted((root / folder).glob("*.yaml"))}
+
+
+def find_file(source: str | os.PathLike[str], folder: str = "", near: Path = Path()) -> Path:
+    """The YAML file that `source` names: a path, or else a preset."""
+    known = presets(folder)
+    for path in (near / source, Path(source).expanduser()):
+        if path.is_file():
+            return path
+    if str(source) not in known:
+        kind = "study preset" if folder else "preset"
+        raise InputError(f"{source} is neither a file nor a {kind}. {suggest(str(source), known)}")
+    return known[str(source)]
+
+
+def parse_yaml(content: bytes, name: object) -> Settings:
+    """The mapping in a YAML file, whose `format_version`, if any, must be one we can read."""
+    try:
+        values = yaml.load(content, _Loader)
+    except yaml.YAMLError as error:
+        detail = str(error).replace('in "<byte string>", ', "at ")
+        raise InputError(f"{name} is not valid YAML in UTF-8: {detail}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{name} should hold `key: value` lines, as the presets do.")
+    check_format(values.pop("format_version", FORMAT_VERSION), name)
+    return values
+
+
+def check_format(version: Any, name: object) -> None:
+    """Refuses what a later release wrote."""
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise InputError(
+            f"{name} has format_version {version}, and this jaxformer reads up to "
+            f"{FORMAT_VERSION}. Upgrade jaxformer."
+        )
+
+
+def read_settings(
+    source: Source, overrides: Overrides = (), near: Path = Path(), _seen: tuple[Path, ...] = ()
+) -> Settings:
+    """The settings of a preset, file or mapping, on top of its `base` and under `overrides`."""
+    if isinstance(source, RunConfig):
+        values = to_dict(source)
+    elif isinstance(source, Mapping):
+        values = dict(source)
+    else:
+        path = find_file(source, near=near).resolve()
+        if path in _seen:
+            raise InputError(f"{path} is its own base. Remove one `base:` line.")
+        values, near, _seen = parse_yaml(path.read_bytes(), path), path.parent, (*_seen, path)
+    if "variants" in values:
+        raise InputError("This is a study, not a run. Use `jaxformer ablate` for it.")
+    base = read_settings(values.pop("base"), near=near, _seen=_seen) if "base" in values else {}
+    return merge(merge(base, beside(flatten(values), near)), parse_overrides(overrides))
+
+
+def load_config(source: Source, overrides: Overrides = ()) -> RunConfig:
+    """A validated config. The tokenizer and `init_from` have not yet filled in its model."""
+    return from_dict(RunConfig, read_settings(source, overrides))
+
+
+def parse_overrides(overrides: Overrides) -> Settings:
+    """Dotted keys and their values, from a mapping or from `key=value` strings."""
+    if isinstance(overrides, Mapping):
+        return flatten(overrides)
+    values: Settings = {}
+    for item in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = item.partition("=")
+        if not equals or not key:
+            raise InputError(
+                f"{item!r} is not an override. Write key=value, as in train.steps=100."
+            )
+        values[key] = _parse_value(key, text)
+    return flatten(values)
+
+
+def _parse_value(key: str, text: str) -> Any:
+    is_path = key in [f"data.{split}" for split in _SPLITS] and not text.startswith("[")
+    if (key in _TEXT_KEYS or is_path) and text != "null":
+        return text
+    if key.startswith("data.") and text.startswith("[") and not re.search("[\"']", text):
+        return [part.strip() for part in text.strip("[]").split(",")]  # Globs are not YAML.
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        return text
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Settings:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat: Settings = {}
+    for name, value in values.items():
+        if dataclasses.is_dataclass(value):
+            value = to_dict(value)
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        elif isinstance(value, list | tuple):
+            flat[f"{prefix}{name}"] = [_plain(item) for item in value]
+        else:
+            flat[f"{prefix}{name}"] = _plain(value)
+    return flat
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def merge(base: Settings, changes: Settings) -> Settings:
+    """`base` with dotted `changes` applied. What a change makes stale is not inherited."""
+    merged = copy.deepcopy(base)
+    stale = []
+    if "data.train" in changes:
+        stale += ["data.valid", "data.test"]
+    if "train.batch_size" in changes:
+        stale += ["train.batch_tokens"]
+    if changes.get("init_from"):
+        stale += ["model", "data.tokenizer", "data.vocab_size", "data.lowercase"]
+    for key in stale:
+        head, _, name = key.rpartition(".")
+        ((merged.get(head) or {}) if head else merged).pop(name, None)
+    for key, value in changes.items():
+        *parents, name = key.split(".")
+        node = merged
+        for parent in parents:
+            if not isinstance(node.get(parent), dict):
+                node[parent] = {}
+            node = node[parent]
+        node[name] = value
+    return merged
+
+
+def beside(changes: Settings, folder: Path) -> Settings:
+    """Points paths at what lies beside the YAML file; others stay relative to the caller."""
+
+    def locate(value: Any) -> Any:
+        if isinstance(value, list):
+            return [locate(item) for item in value]
+        if not isinstance(value, str) or not value or folder == Path() or os.path.isabs(value):
+            return value
+        found = (folder / value).exists() or any(folder.glob(value))
+        return str(folder / value) if found else value
+
+    keys = {"init_from", "data.tokenizer", *(f"data.{split}" for split in _SPLITS)}
+    return {key: locate(value) if key in keys else value for key, value in changes.items()}

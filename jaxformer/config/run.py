@@ -1,0 +1,129 @@
+"""A training run: the task, the model, and how and where it is trained."""
+
+import dataclasses
+from typing import Literal
+
+from jaxformer.config.data import DataConfig
+from jaxformer.config.model import ModelConfig
+from jaxformer.config.schema import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Probability,
+    Seed,
+    section,
+)
+from jaxformer.errors import InputError
+
+
+@section
+class TrainConfig:
+    """How long to train, on how much at a time, and what to keep."""
+
+    steps: Count = 1000
+    batch_size: Count = 32
+    batch_tokens: Count | None = None
+    micro_batches: Count | None = None
+    label_smoothing: Probability = 0.0
+    average_checkpoints: Count = 1
+    max_skipped: Count = 10
+
+    log_every: Count = 10
+    eval_every: Count | None = None
+    checkpoint_every: Count = 500
+    keep_checkpoints: Count = 2
+
+
+@section
+class OptimizerConfig:
+    """The update rule and its schedule. Every rate is a multiple of `learning_rate`."""
+
+    name: Literal["adamw", "muon"] = "adamw"
+    learning_rate: Positive = 1e-3
+    embedding_rate_scale: NonNegative = 1.0
+    head_rate_scale: NonNegative = 1.0
+
+    schedule: Literal["cosine", "linear", "inverse_sqrt", "constant"] = "cosine"
+    warmup_steps: Natural | None = None
+    decay_fraction: Fraction = 1.0
+    final_rate_scale: Fraction = 0.0
+
+    weight_decay: NonNegative = 0.01
+    clip_norm: Positive | None = 1.0
+    beta1: Probability = 0.9
+    beta2: Probability = 0.99
+    eps: Positive = 1e-8
+    momentum: Probability = 0.95
+
+
+@section
+class DecodingConfig:
+    """How a translator decodes and is scored."""
+
+    beam_size: Count = 4
+    length_penalty: float = 1.0
+    bleu_tokenize: Literal["13a", "none", "intl", "char", "zh"] = "13a"
+
+
+@section
+class MeshConfig:
+    """How many devices go to each kind of parallelism. `data=None` takes those left over."""
+
+    data: Count | None = None
+    fsdp: Count = 1
+    tensor: Count = 1
+
+
+@section
+class RuntimeConfig:
+    """How a model is computed. None of this changes its parameters or what it means."""
+
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    kernel: Literal["auto", "reference", "blockwise", "cudnn", "splash"] = "auto"
+    scan: bool = True
+    remat: bool = False
+
+
+@section
+class RunConfig:
+    """Everything that defines a run."""
+
+    task: Literal["lm", "classification", "translation"] = "lm"
+    seed: Seed = 0
+    init_from: str | None = None
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    decoding: DecodingConfig = dataclasses.field(default_factory=DecodingConfig)
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    runtime: RuntimeConfig = dataclasses.field(default_factory=RuntimeConfig)
+
+    def __post_init__(self) -> None:
+        train, model = self.train, self.model
+        if self.length > model.max_len and model.position == "learned":
+            raise InputError(
+                f"data.max_len ({self.length}) is beyond the {model.max_len} learned positions. "
+                "Lower it, raise model.max_len, or choose another model.position."
+            )
+        if train.batch_tokens and self.task == "lm":
+            raise InputError(
+                "train.batch_tokens is for texts of unequal length. A language model's rows are "
+                "all full, so set train.batch_size."
+            )
+        if (
+            train.micro_batches
+            and not train.batch_tokens
+            and train.batch_size % train.micro_batches
+        ):
+            raise InputError(
+                f"train.micro_batches ({train.micro_batches}) does not divide train.batch_size "
+                f"({train.batch_size}). Change one of them."
+            )
+
+    @property
+    def length(self) -> int:
+        """The most tokens in a training row."""
+        return self.data.max_len or self.model.max_len
