@@ -114,7 +114,8 @@ def _field_types(cls: Any) -> dict[str, Any]:
 
 
 def _nested_section(kind: Any) -> Any:
-    return next((k for k in typing.get_args(kind) or (kind,) if dataclasses.is_dataclass(k)), None)
+    kinds = typing.get_args(kind) or (kind,)
+    return next((k for k in kinds if isinstance(k, type) and dataclasses.is_dataclass(k)), None)
 
 
 def _nearest(cls: type, name: Any, prefix: str) -> str:
