@@ -1,0 +1,43 @@
+"""Renders a tokenizer's chat template. It comes with a model, so it runs in a sandbox."""
+
+import datetime
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jaxformer.errors import InputError
+
+# These tags mark the assistant's words for training, and leave the text as it is.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+
+
+def render(template: str, messages: Sequence[Mapping[str, Any]], tokens: Mapping[str, str]) -> str:
+    """The conversation as text, ending where the assistant is to go on."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    try:
+        return environment.from_string(_GENERATION_TAG.sub(r"\1with\2", template)).render(
+            messages=messages,
+            tools=None,
+            documents=None,
+            add_generation_prompt=True,
+            raise_exception=_refuse,
+            strftime_now=datetime.datetime.now().strftime,
+            **tokens,
+        )
+    except TemplateError as error:
+        raise InputError(f"The tokenizer's chat template failed: {error}") from None
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML.
+
+
+def _refuse(message: str) -> None:
+    raise TemplateError(message)

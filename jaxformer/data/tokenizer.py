@@ -1,0 +1,211 @@
+"""One tokenizer class for characters, bytes, trained BPE and anything from Hugging Face."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+from etils import epath
+
+from jaxformer.data import tokenizer_files, vocabulary
+from jaxformer.errors import InputError
+
+
+class Tokenizer:
+    """Text to ids and back. Make one with `train`, `load` or `from_backend`.
+
+    Attributes:
+        pad_id: Fills short rows. It may equal `eos_id`, so masks come from lengths.
+        bos_id, eos_id, unk_id: None where the vocabulary has no such token.
+        start_id: The first input of an encoder-decoder's decoder.
+        forced_ids: What that decoder is given after `start_id`.
+        stop_ids: Every id that ends generation.
+        banned_ids: Ids that are never generated.
+    """
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        pad_id: int | None = None,
+        bos_id: int | None = None,
+        eos_id: int | None = None,
+        unk_id: int | None = None,
+        start_id: int | None = None,
+        stop_ids: Iterable[int] = (),
+        forced_ids: Iterable[int] = (),
+        banned_ids: Iterable[int] = (),
+        chat_template: str | None = None,
+    ) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend, self.chat_template = backend, chat_template
+        self.bos_id, self.eos_id, self.unk_id = bos_id, eos_id, unk_id
+        self.pad_id = next(i for i in (pad_id, eos_id, 0) if i is not None)
+        self.start_id = next(i for i in (start_id, bos_id, self.pad_id) if i is not None)
+        self.stop_ids = tuple(dict.fromkeys(i for i in (eos_id, *stop_ids) if i is not None))
+        self.forced_ids = tuple(forced_ids)
+        self.banned_ids = tuple(sorted(set(banned_ids) - set(self.stop_ids)))
+        added = backend.get_added_tokens_decoder()
+        self._special = {i for i, token in added.items() if token.special}
+        # A pipeline may hold </s> or [SEP] as a plain entry of its vocabulary.
+        usual = {name for names in tokenizer_files.USUAL_NAMES.values() for name in names}
+        roles = [i for i in (self.pad_id, bos_id, eos_id, unk_id) if i is not None]
+        self._special |= {i for i in roles if backend.id_to_token(i) in usual}
+
+    @classmethod
+    def from_backend(cls, backend: tokenizers.Tokenizer, **ids: Any) -> "Tokenizer":
+        """Wraps a pipeline. Special ids not given as keywords are found by their usual names."""
+        for role, names in tokenizer_files.USUAL_NAMES.items():
+            found = (i for i in map(backend.token_to_id, names) if i is not None)
+            ids.setdefault(f"{role}_id", next(found, None))
+        return cls(backend, **ids)
+
+    @classmethod
+    def train(
+        cls,
+        kind: str,
+        texts: Iterable[str],
+        *,
+        task: str = "lm",
+        vocab_size: int = 4096,
+        lowercase: bool = False,
+    ) -> "Tokenizer":
+        """Learns a `char`, `byte` or `bpe` vocabulary in one pass. `vocab_size` bounds `bpe`."""
+        texts = [texts] if isinstance(texts, str) else texts
+        backend = vocabulary.build(kind, texts, task, vocab_size, lowercase)
+        backend.encode_special_tokens = True  # A "</s>" in users' text stays text.
+        never = map(backend.token_to_id, (vocabulary.PAD, vocabulary.BOS, vocabulary.UNK))
+        return cls.from_backend(backend, banned_ids=[i for i in never if i is not None])
+
+    @classmethod
+    def load(cls, path_or_hub_name: str | os.PathLike[str]) -> "Tokenizer":
+        """Reads a tokenizer.json, a folder or a repository on the Hugging Face Hub."""
+        backend, keywords = tokenizer_files.read(path_or_hub_name)
+        return cls.from_backend(backend, **keywords)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes files that `load` and transformers' `AutoTokenizer` both read."""
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "split_special_tokens": self.backend.encode_special_tokens,
+            **self._token_names(),
+            **({"chat_template": self.chat_template} if self.chat_template else {}),
+            tokenizer_files.IDS_KEY: self._ids(),
+        }
+        path = epath.Path(folder)
+        path.mkdir(parents=True, exist_ok=True)
+        (path / "tokenizer_config.json").write_bytes(json.dumps(settings, indent=2).encode())
+        (path / "tokenizer.json").write_bytes(self.backend.to_str().encode())
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        """One more than the largest id."""
+        return max(self.backend.get_vocab().values()) + 1
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that decides the ids of a text."""
+        # Unigram scores can move in their last digit on each save and load.
+        pipeline = json.loads(self.backend.to_str(), parse_float=lambda s: str(np.float32(s)))
+        state = [pipeline, self.backend.encode_special_tokens, self._ids()]
+        return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """The ids of `text`; with `special`, inside the tokenizer's template."""
+        return self.backend.encode(_checked(text), add_special_tokens=special).ids
+
+    def encode_batch(self, texts: Iterable[str], *, special: bool = True) -> list[list[int]]:
+        """`encode` for each text, on all cores."""
+        checked = [_checked(text) for text in texts]
+        return [e.ids for e in self.backend.encode_batch_fast(checked, add_special_tokens=special)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, without special tokens."""
+        return self.backend.decode(self._ordinary(ids))
+
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        """A readable string for each id. Part of a character shows as its bytes: \\xf0."""
+        byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
+        byte_of = {symbol: byte for byte, symbol in enumerate(vocabulary.byte_symbols())}
+        pieces = []
+        for i in map(int, ids):
+            token = self.backend.id_to_token(i) or f"<{i}>"
+            if byte_level and all(symbol in byte_of for symbol in token):
+                token = bytes(byte_of[s] for s in token).decode(errors="backslashreplace")
+            elif not isinstance(self.backend.decoder, tokenizers.decoders.Fuse):
+                token = token.replace("▁", " ")
+            pieces.append(token)
+        return pieces
+
+    def stream(self, prompt_ids: Iterable[int] = ()) -> "TextStream":
+        """Decodes the continuation of a prompt one id at a time."""
+        return TextStream(self, prompt_ids)
+
+    def apply_chat_template(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """[{"role", "content"}, ...] as a prompt for the reply. Encode it with `special=False`."""
+        from jaxformer.data import chat
+
+        if not self.chat_template:
+            raise InputError("This tokenizer has no chat template. Give a plain prompt.")
+        return chat.render(self.chat_template, messages, self._token_names())
+
+    def __repr__(self) -> str:
+        return f"Tokenizer(vocab_size={self.vocab_size}, fingerprint={self.fingerprint[:12]!r})"
+
+    def _ordinary(self, ids: Iterable[int]) -> list[int]:
+        values = np.asarray(ids if hasattr(ids, "__len__") else list(ids)).tolist()
+        if min(values, default=0) < 0:
+            raise InputError(f"{min(values)} is not a token id: ids start at 0.")
+        return [i for i in values if i not in self._special]
+
+    def _ids(self) -> dict[str, Any]:
+        single = ("pad_id", "bos_id", "eos_id", "unk_id", "start_id")
+        return {n: getattr(self, n) for n in (*single, "stop_ids", "forced_ids", "banned_ids")}
+
+    def _token_names(self) -> dict[str, str]:
+        ids = {role: getattr(self, f"{role}_id") for role in tokenizer_files.USUAL_NAMES}
+        return {
+            f"{role}_token": self.backend.id_to_token(i)
+            for role, i in ids.items()
+            if i in self._special
+        }
+
+
+class TextStream:
+    """Turns ids into text as they arrive, holding back a character until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Iterable[int]) -> None:
+        self._tokenizer = tokenizer
+        # Whether a token opens with a space can depend on there being one before it.
+        self._context = tokenizer._ordinary(prompt_ids)
+        self._held: list[int] = []
+
+    def push(self, id: int) -> str:
+        """The text that `id` completes, which may be none."""
+        self._held += self._tokenizer._ordinary([int(id)])
+        return "" if self._text().endswith("\ufffd") else self.flush()
+
+    def flush(self) -> str:
+        """Whatever is held back, whole or not."""
+        text = self._text()
+        if self._held:
+            self._context, self._held = self._held, []
+        return text
+
+    def _text(self) -> str:
+        decode = self._tokenizer.decode
+        return decode(self._context + self._held)[len(decode(self._context)) :]
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{text[:40]!r} is not valid Unicode. Give the text in UTF-8.") from None
+    return text
