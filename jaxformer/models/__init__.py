@@ -1,0 +1,26 @@
+"""The three families. They differ only in their masks, in cross-attention and in the head."""
+
+from jaxformer.models.classifier import Classifier, Encoder
+from jaxformer.models.language_model import LanguageModel
+from jaxformer.models.seq2seq import Seq2Seq
+from jaxformer.models.state import (
+    Model,
+    count_params,
+    init_cache,
+    init_params,
+    param_axes,
+    param_shapes,
+)
+
+__all__ = [
+    "Classifier",
+    "Encoder",
+    "LanguageModel",
+    "Model",
+    "Seq2Seq",
+    "count_params",
+    "init_cache",
+    "init_params",
+    "param_axes",
+    "param_shapes",
+]

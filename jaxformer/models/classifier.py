@@ -1,0 +1,103 @@
+"""The encoder-only family."""
+
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxformer.config import ModelConfig, RuntimeConfig
+from jaxformer.errors import InputError
+from jaxformer.models.ends import Head, embed, token_table
+from jaxformer.nn import Embedding, Linear, Stack
+from jaxformer.nn.dropout import maybe_dropout
+from jaxformer.nn.linear import embedding_std
+from jaxformer.nn.masks import check_per_token
+
+
+class _Bidirectional(nn.Module):
+    """What an encoder and a classifier share. Each declares its own fields."""
+
+    def setup(self) -> None:
+        config = self.config
+        self.embedding = token_table(config)
+        if config.token_types:
+            std = embedding_std(config)
+            self.type_embedding = Embedding(config.token_types, config.width, std, axis=None)
+        self.encoder = Stack(config, self.runtime)
+        if config.pooler:
+            self.pooler = Linear(config.width, ("embed", None), True, config.init_std)
+
+    def hidden(
+        self,
+        tokens: jax.Array,
+        mask: jax.Array | None = None,
+        *,
+        token_types: jax.Array | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        """Tokens [batch, length] to [batch, length, width]. `token_types` are 0 by default."""
+        x = embed(self.embedding, self.config, tokens)
+        if self.config.token_types:
+            check_per_token("token_types", token_types, tokens.shape)
+            x += self.type_embedding(jnp.zeros_like(tokens) if token_types is None else token_types)
+        elif token_types is not None:
+            raise InputError("This model has no token types. Set model.token_types to use them.")
+        return self.encoder(x, mask, **options)
+
+    def pool(self, hidden: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """[batch, length, width] to [batch, width]: the mean of the real tokens, or the first."""
+        chex.assert_shape(hidden, (None, None, self.config.width))
+        chosen = jnp.ones(hidden.shape[:2], bool) if mask is None else jnp.asarray(mask, bool)
+        if self.config.pooling == "first":
+            chosen &= jnp.cumsum(chosen, axis=1) == 1
+        total = jnp.where(chosen[..., None], hidden, 0).sum(axis=1)
+        pooled = total / jnp.maximum(chosen.sum(axis=1, keepdims=True), 1)
+        return jnp.tanh(self.pooler(pooled)) if self.config.pooler else pooled
+
+
+class Encoder(_Bidirectional):
+    """A bidirectional encoder with no head, such as a pretrained BERT."""
+
+    config: ModelConfig
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    def __call__(
+        self, tokens: jax.Array, mask: jax.Array | None = None, **options: Any
+    ) -> jax.Array:
+        """Tokens [batch, length] to hidden states [batch, length, width].
+
+        Further keywords: train, positions, segment_ids, token_types.
+        """
+        hidden = self.hidden(tokens, mask, **options)
+        if self.is_initializing():
+            self.pool(hidden, mask)
+        return hidden
+
+
+class Classifier(_Bidirectional):
+    """A bidirectional encoder, pooled over the text, with one logit for each class."""
+
+    config: ModelConfig
+    num_classes: int
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    def setup(self) -> None:
+        super().setup()
+        self.head = Head(self.config, self.runtime, self.num_classes)
+
+    def __call__(
+        self,
+        tokens: jax.Array,
+        mask: jax.Array | None = None,
+        *,
+        train: bool = False,
+        **options: Any,
+    ) -> jax.Array:
+        """Tokens [batch, length] to logits [batch, num_classes].
+
+        Further keywords: positions, segment_ids, token_types.
+        """
+        pooled = self.pool(self.hidden(tokens, mask, train=train, **options), mask)
+        return self.head(maybe_dropout(self, pooled, self.config.dropout, train))

@@ -1,0 +1,63 @@
+"""The two ends that the families share: tokens to vectors, and vectors to logits."""
+
+import math
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxformer.config import ModelConfig, RuntimeConfig
+from jaxformer.errors import InputError
+from jaxformer.nn.axes import constrain, parameter
+from jaxformer.nn.block import compute_dtype
+from jaxformer.nn.linear import Embedding, embedding_std, normal
+
+
+def token_table(config: ModelConfig) -> Embedding:
+    """The config's token embedding."""
+    return Embedding(config.vocab_size, config.width, embedding_std(config))
+
+
+def embed(table: Embedding, config: ModelConfig, tokens: jax.Array) -> jax.Array:
+    """Tokens [batch, length] to [batch, length, width]."""
+    shape = getattr(tokens, "shape", None)
+    if shape is None or len(shape) != 2 or shape[1] == 0:
+        raise InputError(
+            f"Tokens must be an array [batch, length] with at least one token, not "
+            f"{type(tokens).__name__ if shape is None else shape}. For one row, pass tokens[None]."
+        )
+    x = table(tokens)
+    return x * math.sqrt(config.width) if config.scale_embeddings else x
+
+
+class Head(nn.Module):
+    """[batch, ..., width] to float32 logits [batch, ..., outputs]."""
+
+    config: ModelConfig
+    runtime: RuntimeConfig
+    outputs: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, tied: Embedding | None = None) -> jax.Array:
+        config, dtype = self.config, compute_dtype(self.runtime)
+        chex.assert_axis_dimension(x, -1, config.width)
+        tokens = (x * config.logit_scale).reshape(-1, config.width).astype(dtype)
+        weights: Any
+        if tied is None:
+            std = 0.0 if config.zero_init else config.init_std or (3 * config.width) ** -0.5
+            shape = (config.width, self.outputs)
+            weights, layout = (
+                parameter(self, "kernel", normal(std), shape, ("embed", "vocab")),
+                "wv",
+            )
+        else:
+            weights, layout = tied.table, "vw"
+        logits = jnp.einsum(
+            f"tw,{layout}->tv", tokens, weights.astype(dtype), preferred_element_type=jnp.float32
+        )
+        if config.has_bias("head"):
+            logits += parameter(self, "bias", nn.initializers.zeros, (self.outputs,), ("vocab",))
+        logits = logits.reshape(*x.shape[:-1], self.outputs)
+        return constrain(logits, "batch", *[None] * (x.ndim - 2), "vocab")

@@ -1,0 +1,50 @@
+"""The decoder-only family."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from jaxformer.config import ModelConfig, RuntimeConfig
+from jaxformer.models.ends import Head, embed, token_table
+from jaxformer.nn import Cache, Stack
+
+
+class LanguageModel(nn.Module):
+    """Predicts each next token from the ones before it."""
+
+    config: ModelConfig
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    def setup(self) -> None:
+        self.embedding = token_table(self.config)
+        self.decoder = Stack(self.config, self.runtime, causal=True)
+        self.head = Head(self.config, self.runtime, self.config.vocab_size)
+
+    def __call__(
+        self,
+        tokens: jax.Array,
+        mask: jax.Array | None = None,
+        *,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+        cache: Cache | None = None,
+        train: bool = False,
+    ) -> Any:
+        """Tokens [batch, length] to logits [batch, length, vocab]; with a cache, (logits, cache).
+
+        mask: True at real tokens. segment_ids: equal within each packed document.
+        positions: by default they count real tokens, and start again with each segment.
+        """
+        result = self.hidden(
+            tokens, mask, positions=positions, segment_ids=segment_ids, cache=cache, train=train
+        )
+        return self.logits(result) if cache is None else (self.logits(result[0]), result[1])
+
+    def hidden(self, tokens: jax.Array, mask: jax.Array | None = None, **options: Any) -> Any:
+        """As calling the model, but stops before the head, at [batch, length, width]."""
+        return self.decoder(embed(self.embedding, self.config, tokens), mask, **options)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """[batch, ..., width] to [batch, ..., vocab]."""
+        return self.head(hidden, self.embedding if self.config.tie_embeddings else None)

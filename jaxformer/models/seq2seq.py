@@ -1,0 +1,91 @@
+"""The encoder-decoder family."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from jaxformer.config import ModelConfig, RuntimeConfig
+from jaxformer.errors import InputError
+from jaxformer.models.ends import Head, embed, token_table
+from jaxformer.nn import Cache, Stack
+
+
+class Seq2Seq(nn.Module):
+    """Predicts each next target token from the source and the target so far.
+
+    Both sides share one token table, unless `config.decoder_vocab_size` gives the target its own.
+    """
+
+    config: ModelConfig
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    def setup(self) -> None:
+        decoder = self.config.for_decoder()
+        self.embedding = token_table(self.config)
+        if self.config.decoder_vocab_size:
+            self.target_embedding = token_table(decoder)
+        self.encoder = Stack(self.config, self.runtime)
+        self.decoder = Stack(decoder, self.runtime, causal=True)
+        self.head = Head(decoder, self.runtime, decoder.vocab_size)
+
+    def __call__(
+        self,
+        source: jax.Array,
+        target: jax.Array,
+        source_mask: jax.Array | None = None,
+        target_mask: jax.Array | None = None,
+        *,
+        train: bool = False,
+    ) -> jax.Array:
+        """Source [batch, source] and decoder inputs [batch, target] to [batch, target, vocab]."""
+        memory = self.encode(source, source_mask, train=train)
+        return self.decode(target, memory, source_mask, target_mask, train=train)
+
+    def encode(
+        self, source: jax.Array, source_mask: jax.Array | None = None, *, train: bool = False
+    ) -> jax.Array:
+        """[batch, source] to the memory, [batch, source, width]."""
+        return self.encoder(embed(self.embedding, self.config, source), source_mask, train=train)
+
+    def decode(
+        self,
+        target: jax.Array,
+        memory: jax.Array | None = None,
+        source_mask: jax.Array | None = None,
+        target_mask: jax.Array | None = None,
+        *,
+        cache: Cache | None = None,
+        train: bool = False,
+    ) -> Any:
+        """[batch, target] to logits [batch, target, vocab]; with a cache, (logits, cache).
+
+        The cache keeps the memory's keys and values, so only the first call needs `memory`.
+        """
+        result = self.hidden(target, memory, source_mask, target_mask, cache=cache, train=train)
+        return self.logits(result) if cache is None else (self.logits(result[0]), result[1])
+
+    def hidden(
+        self,
+        target: jax.Array,
+        memory: jax.Array | None = None,
+        source_mask: jax.Array | None = None,
+        target_mask: jax.Array | None = None,
+        *,
+        cache: Cache | None = None,
+        train: bool = False,
+    ) -> Any:
+        """As `decode`, but stops before the head, at [batch, target, width]."""
+        if memory is None and (cache is None or cache.memory is None):
+            raise InputError("The decoder needs `memory`: pass what `encode` returns.")
+        x = embed(self._target_table(), self.config, target)
+        return self.decoder(
+            x, target_mask, memory=memory, memory_mask=source_mask, cache=cache, train=train
+        )
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """[batch, ..., width] to [batch, ..., vocab]."""
+        return self.head(hidden, self._target_table() if self.config.tie_embeddings else None)
+
+    def _target_table(self) -> Any:
+        return self.target_embedding if self.config.decoder_vocab_size else self.embedding

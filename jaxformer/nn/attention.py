@@ -1,0 +1,182 @@
+"""Self-attention, with any number of key and value heads, and cross-attention."""
+
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxformer.config import ModelConfig, RuntimeConfig
+from jaxformer.config.registry import registered
+from jaxformer.errors import InputError
+from jaxformer.nn.axes import constrain
+from jaxformer.nn.cache import KeyValues
+from jaxformer.nn.kernels import dot_product_attention
+from jaxformer.nn.linear import Linear, output_std
+from jaxformer.nn.masks import Mask
+from jaxformer.nn.norms import RMSNorm
+from jaxformer.nn.positions import PositionSignal, count_positions, position_module
+from jaxformer.nn.recording import is_recording, record
+
+
+class _Attention(nn.Module):
+    """The projections that both kinds of attention share."""
+
+    config: ModelConfig
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    def attend(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        mask: Mask,
+        bias: jax.Array | None,
+        train: bool,
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Mixes the values. Override this for a variant that keeps the projections and the cache.
+
+        query: [batch, heads, query, head_dim]. key, value: [batch, kv_heads, key, head_dim].
+        Returns [batch, heads, query, head_dim] and, if known, weights [batch, heads, query, key].
+        """
+        rate = self.config.attention_dropout if train else 0.0
+        ours = type(self) in (MultiHeadAttention, CrossAttention)
+        # Only the reference path has weights to show, and only it may serve a user's variant.
+        plain = is_recording(self) or not ours
+        result = dot_product_attention(
+            query,
+            key,
+            value,
+            mask,
+            bias=bias,
+            scale=None if self.config.scale_attention else 1.0,
+            dropout_rate=rate,
+            dropout_key=self.make_rng("dropout") if rate else None,
+            return_weights=plain,
+            kernel="reference" if plain else self.runtime.kernel,
+        )
+        return result if plain else (result, None)
+
+    @nn.nowrap
+    def _heads(self, name: str, x: jax.Array, heads: int) -> jax.Array:
+        """Projects [batch, length, width] to [batch, heads, length, head_dim]."""
+        config, dim = self.config, self.config.resolved_head_dim
+        bias = config.has_bias("qkv")
+        y = Linear(heads * dim, ("embed", "heads"), bias, config.init_std, name=name)(x)
+        y = y.reshape(*x.shape[:2], heads, dim)
+        if config.qk_norm and name != "value":
+            y = RMSNorm(config, name=f"{name}_norm")(y)
+        return constrain(y.swapaxes(1, 2), "batch", "heads", None, None)
+
+    @nn.nowrap
+    def _key_values(self, x: jax.Array) -> KeyValues:
+        heads = self.config.resolved_kv_heads
+        return KeyValues(self._heads("key", x, heads), self._heads("value", x, heads))
+
+    @nn.nowrap
+    def _mix(
+        self, query: jax.Array, source: KeyValues, mask: Mask, bias: jax.Array | None, train: bool
+    ) -> jax.Array:
+        """Attends, joins the heads, and projects back to [batch, length, width]."""
+        config = self.config
+        batch, heads, length, dim = query.shape
+        mixed, weights = self.attend(query, source.keys, source.values, mask, bias, train)
+        chex.assert_shape(mixed, query.shape)
+        if weights is not None:
+            chex.assert_shape(weights, (batch, heads, length, source.keys.shape[2]))
+            record(self, "weights", weights)
+        joined = mixed.astype(query.dtype).swapaxes(1, 2).reshape(batch, length, heads * dim)
+        out = Linear(config.width, ("heads", "embed"), config.bias, output_std(config), name="out")
+        return out(joined)
+
+
+class MultiHeadAttention(_Attention):
+    """Self-attention: multi-head, or grouped-query when `config.kv_heads` is below `heads`."""
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        mask: Mask | None = None,
+        *,
+        positions: PositionSignal | None = None,
+        cache: Any = None,
+        train: bool = False,
+    ) -> Any:
+        """[batch, length, width] to the same shape; with a cache, that and the new cache.
+
+        Without `positions`, the config's rotation or bias applies to tokens counted from 0.
+        """
+        config = self.config
+        chex.assert_shape(x, (None, None, config.width))
+        mask = as_mask(mask)
+        if cache is not None and (mask.offset is None or positions is None):
+            raise InputError(
+                "A cache needs `positions`, and a mask whose `offset` is its next slot."
+            )
+        if positions is None:
+            mask.check(x.shape[0], x.shape[1], x.shape[1])
+            index = count_positions(x.shape[1], mask.padding, mask.segment_ids)
+            positions = position_module(config, mask.causal).signal(index, index)
+
+        query = positions.rotate(self._heads("query", x, config.heads))
+        source = self._key_values(x)
+        source = KeyValues(positions.rotate(source.keys), source.values)
+        if cache is not None:
+            source = cache.write(source, mask.offset)
+        y = self._mix(query, source, mask, positions.bias, train)
+        return y if cache is None else (y, source)
+
+    @staticmethod
+    def empty_cache(config: ModelConfig, batch: int, capacity: int, dtype: Any) -> Any:
+        """One layer's state before any token: a pytree whose leaves are all [batch, ...]."""
+        shape = (batch, config.resolved_kv_heads, capacity, config.resolved_head_dim)
+        keys, values = (
+            constrain(jnp.zeros(shape, dtype), "batch", "heads", None, None) for _ in "kv"
+        )
+        return KeyValues(keys, values)
+
+
+class CrossAttention(_Attention):
+    """Attention from one sequence to another, which is called the memory."""
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        memory: jax.Array | KeyValues,
+        mask: jax.Array | None = None,
+        *,
+        return_memory: bool = False,
+        train: bool = False,
+    ) -> Any:
+        """`x` [batch, length, width] reads `memory` [batch, source, width] where `mask` is True.
+
+        `return_memory` adds the projected memory to the result, to pass in on later steps.
+        Consecutive rows of `x` may share one row of a projected memory, as beams do.
+        """
+        config = self.config
+        chex.assert_shape(x, (None, None, config.width))
+        if not isinstance(memory, KeyValues):
+            chex.assert_shape(memory, (x.shape[0], None, None))
+            memory = self._key_values(memory.astype(x.dtype))
+        rows = x.reshape(memory.keys.shape[0], -1, config.width)
+        query = self._heads("query", rows, config.heads)
+        y = self._mix(query, memory, Mask(padding=mask), None, train).reshape(x.shape)
+        return (y, memory) if return_memory else y
+
+
+def attention_class(config: ModelConfig) -> Any:
+    """The self-attention module that the config names."""
+    return registered("attention", config.attention) or MultiHeadAttention
+
+
+def as_mask(mask: Mask | None) -> Mask:
+    """`mask`, with None as the mask that hides nothing."""
+    if mask is not None and not isinstance(mask, Mask):
+        raise InputError(
+            "This module takes a jaxformer.nn.Mask, not an array: for example "
+            "Mask(causal=True, padding=real), where real is [batch, length]."
+        )
+    return mask or Mask()

@@ -1,0 +1,72 @@
+"""The key-value cache: a pytree that goes into a model and comes out extended."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxformer.errors import InputError
+
+
+@struct.dataclass
+class KeyValues:
+    """One layer's keys and values, each [batch, kv_heads, slots, head_dim]."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    def write(self, new: "KeyValues", slot: jax.Array) -> "KeyValues":
+        """A copy with `new` in the slots from `slot` on."""
+        return jax.tree.map(
+            lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x.astype(old.dtype), slot, 2),
+            self,
+            new,
+        )
+
+
+@struct.dataclass
+class Cache:
+    """What a decoder remembers of the tokens so far.
+
+    layers: each layer's self-attention state. They are separate arrays, not one stacked array,
+        so that a step updates them in place.
+    valid: [batch, capacity], True at the slots that hold a real token.
+    positions: [batch, capacity], the position of the token in each slot.
+    index: the next free slot, which is the same for every row.
+    memory, memory_mask: each layer's cross-attention keys and values, and their padding mask.
+    """
+
+    layers: tuple[Any, ...]
+    valid: jax.Array
+    positions: jax.Array
+    index: jax.Array
+    memory: tuple[KeyValues, ...] | None = None
+    memory_mask: jax.Array | None = None
+
+    @property
+    def capacity(self) -> int:
+        return self.valid.shape[1]
+
+    def check_room(self, batch: int, length: int) -> None:
+        """Raises if the tokens cannot fit, as far as that is known outside a trace."""
+        if batch != self.valid.shape[0]:
+            raise InputError(
+                f"The cache was made for {self.valid.shape[0]} rows, but the batch has {batch}."
+            )
+        used = 0 if isinstance(self.index, jax.core.Tracer) else int(self.index)
+        if used + length > self.capacity:
+            raise InputError(
+                f"The cache holds {self.capacity} tokens, too few for {used} + {length}. "
+                "Give init_cache a larger capacity."
+            )
+
+    def claim(self, valid: jax.Array, positions: jax.Array) -> "Cache":
+        """A copy in which the next slots belong to new tokens; both arguments [batch, length]."""
+        start = (jnp.zeros_like(self.index), self.index)
+        positions = jnp.broadcast_to(positions, valid.shape).astype(self.positions.dtype)
+        return self.replace(  # type: ignore[attr-defined]
+            valid=jax.lax.dynamic_update_slice(self.valid, valid, start),
+            positions=jax.lax.dynamic_update_slice(self.positions, positions, start),
+            index=self.index + valid.shape[1],
+        )

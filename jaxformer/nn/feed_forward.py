@@ -1,0 +1,56 @@
+"""The feed-forward sub-layer, plain or gated."""
+
+import functools
+from collections.abc import Callable
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxformer.config import ModelConfig
+from jaxformer.config.model import GATED
+from jaxformer.errors import InputError
+from jaxformer.nn.axes import constrain
+from jaxformer.nn.linear import Linear, output_std
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    # jax.nn.gelu goes through erfc, which costs several times as much as erf.
+    y = x.astype(jnp.float32)
+    return (0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))).astype(x.dtype)
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": _gelu,
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "silu": jax.nn.silu,
+    "swiglu": jax.nn.silu,
+    "geglu": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+class FeedForward(nn.Module):
+    """Transforms each token alone: [batch, length, width] to the same shape."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, train: bool = False) -> jax.Array:
+        config = self.config
+        chex.assert_shape(x, (None, None, config.width))
+        if config.ffn not in ACTIVATIONS:
+            raise InputError(f"FeedForward builds {', '.join(ACTIVATIONS)}, not {config.ffn!r}.")
+        bias, activation = config.has_bias("ffn"), ACTIVATIONS[config.ffn]
+        widen = functools.partial(
+            Linear, config.resolved_ffn_width, ("embed", "mlp"), bias, config.init_std
+        )
+        hidden = widen(name="up")(x)
+        if config.ffn in GATED:
+            hidden *= activation(widen(name="gate")(x))
+        else:
+            hidden = activation(hidden)
+        hidden = constrain(hidden, "batch", None, "mlp")
+        return Linear(config.width, ("mlp", "embed"), bias, output_std(config), name="down")(hidden)

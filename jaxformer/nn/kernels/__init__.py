@@ -1,0 +1,67 @@
+"""Scaled dot-product attention, and the choice of the kernel that computes it."""
+
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxformer.errors import InputError
+from jaxformer.nn.kernels import reference
+from jaxformer.nn.masks import Mask
+
+
+def dot_product_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask | jax.Array | None = None,
+    *,
+    bias: jax.Array | None = None,
+    scale: float | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    return_weights: bool = False,
+    kernel: str = "auto",
+) -> Any:
+    """softmax(scale * query @ key.T + bias) @ value, with the softmax in float32.
+
+    query: [batch, heads, query, dim]. key, value: [batch, kv_heads, key, dim].
+    mask: a `Mask`, or booleans [batch, heads, query, key] where any size may be 1, as in `bias`.
+    scale: 1 / sqrt(dim) by default.
+    Returns [batch, heads, query, dim], and with `return_weights` also [batch, heads, query, key].
+    A query with no key to attend to gets zeros.
+    """
+    chex.assert_rank([query, key, value], 4)
+    batch, heads, queries, dim = query.shape
+    kv_heads, keys = key.shape[1:3]
+    chex.assert_shape(key, (batch, kv_heads, keys, dim))
+    chex.assert_shape(value, (batch, kv_heads, keys, None))
+    chex.assert_is_divisible(heads, kv_heads)
+    shape = (batch, heads, queries, keys)
+    _check_broadcasts("bias", bias, shape)
+    if isinstance(mask, Mask):
+        mask.check(batch, queries, keys)
+    elif mask is not None:
+        _check_broadcasts("mask", mask, shape)
+        if mask.dtype != jnp.bool_:
+            raise InputError(f"The mask is {mask.dtype}. Give booleans, True where it may attend.")
+    if dropout_rate and dropout_key is None:
+        raise InputError("A dropout_rate needs a dropout_key.")
+    scale = dim**-0.5 if scale is None else scale
+
+    allowed = mask.dense(queries, keys) if isinstance(mask, Mask) else mask
+    weights = reference.attention_weights(query, key, allowed, bias, scale)
+    output = reference.weighted_values(weights, value, dropout_rate, dropout_key)
+    chex.assert_shape(output, (batch, heads, queries, value.shape[-1]))
+    return (output, weights) if return_weights else output
+
+
+def _check_broadcasts(name: str, array: jax.Array | None, shape: tuple[int, ...]) -> None:
+    if array is None:
+        return
+    if array.ndim != 4 or any(n not in (1, m) for n, m in zip(array.shape, shape, strict=True)):
+        raise InputError(
+            f"The {name} has shape {array.shape}, but it must be [batch, heads, query, key] = "
+            f"{shape}, where any size may be 1. For padding, pass Mask(padding=...)."
+        )

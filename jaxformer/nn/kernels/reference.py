@@ -1,0 +1,57 @@
+"""Attention as the formula reads. It holds every score, and every other kernel must match it."""
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxformer.nn.dropout import dropout
+
+
+def attention_weights(
+    query: jax.Array,
+    key: jax.Array,
+    allowed: jax.Array | None,
+    bias: jax.Array | None,
+    scale: float,
+) -> jax.Array:
+    """Float32 [batch, heads, query, key]. A query with no key to attend to has all zeros."""
+    batch, heads, queries, dim = query.shape
+    kv_heads, keys = key.shape[1:3]
+    # The query heads that share a key become extra rows, so the keys are never repeated.
+    grouped = query.reshape(batch, kv_heads, heads // kv_heads * queries, dim)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, key, preferred_element_type=jnp.float32)
+    scores = scores.reshape(batch, heads, queries, keys) * scale
+    if bias is not None:
+        scores += bias
+    if allowed is not None:
+        scores = jnp.where(allowed, scores, -jnp.inf)
+    chex.assert_shape(scores, (batch, heads, queries, keys))
+    return _softmax(scores)
+
+
+def weighted_values(
+    weights: jax.Array, value: jax.Array, dropout_rate: float, dropout_key: jax.Array | None
+) -> jax.Array:
+    """[batch, heads, query, key] and [batch, kv_heads, key, dim] to [batch, heads, query, dim]."""
+    batch, heads, queries, keys = weights.shape
+    kv_heads, dim = value.shape[1], value.shape[3]
+    if dropout_key is not None:
+        weights = dropout(weights, dropout_rate, dropout_key)
+    grouped = weights.astype(value.dtype).reshape(
+        batch, kv_heads, heads // kv_heads * queries, keys
+    )
+    return jnp.einsum("bhqk,bhkd->bhqd", grouped, value).reshape(batch, heads, queries, dim)
+
+
+@jax.custom_jvp
+def _softmax(scores: jax.Array) -> jax.Array:
+    """A softmax that gives zeros for a row of -inf, and keeps only its result for the gradient."""
+    top = jnp.maximum(scores.max(-1, keepdims=True), jnp.finfo(scores.dtype).min)
+    exps = jnp.exp(scores - top)
+    return exps / jnp.maximum(exps.sum(-1, keepdims=True), 1.0)  # Any other row sums to 1 or more.
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+    weights = _softmax(primals[0])
+    return weights, weights * (tangents[0] - (weights * tangents[0]).sum(-1, keepdims=True))

@@ -1,0 +1,48 @@
+"""Normalisation over the last axis, computed in float32 and returned in the input's dtype."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxformer.config import ModelConfig
+from jaxformer.config.registry import registered
+from jaxformer.nn.axes import parameter
+
+
+class RMSNorm(nn.Module):
+    """Scales each vector of [..., features] to unit root mean square, then by a learned gain."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:], (None,))
+        return (_unit_rms(x.astype(jnp.float32), self.config.norm_eps) * scale).astype(x.dtype)
+
+
+class LayerNorm(nn.Module):
+    """Gives each vector of [..., features] mean 0 and variance 1, then a learned gain and bias."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        y = _unit_rms(y - y.mean(-1, keepdims=True), self.config.norm_eps)
+        y *= parameter(self, "scale", nn.initializers.ones, x.shape[-1:], (None,))
+        if self.config.bias:
+            y += parameter(self, "bias", nn.initializers.zeros, x.shape[-1:], (None,))
+        return y.astype(x.dtype)
+
+
+def normalize(config: ModelConfig, x: jax.Array, name: str) -> jax.Array:
+    """Applies the config's norm as a sub-module, called `name`, of the calling module."""
+    if config.norm == "none":
+        return x
+    built_in = {"layernorm": LayerNorm, "rmsnorm": RMSNorm}
+    norm = built_in.get(config.norm) or registered("norm", config.norm)
+    return norm(config, name=name)(x)
+
+
+def _unit_rms(x: jax.Array, eps: float) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
