@@ -1,0 +1,158 @@
+"""A study's two figures. Each adds a close-up, since one ruined variant can flatten the rest."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from jaxformer.reports import study_text, style
+from jaxformer.reports.study_text import Results, Variant
+
+# templates/style.css gives the verdicts the same colours.
+_COLOURS = {
+    "better": "#007a59",
+    "worse": "#bf4f00",
+    "equivalent": "#0072b2",
+    "inconclusive": style.MUTED,
+    "diverged": "#a23b79",
+}
+
+
+def forest_plot(results: Results) -> Figure:
+    """Each variant's difference from the baseline, with its interval and the margin."""
+    baseline, *variants = results["variants"]
+    rows = study_text.rows(results)[1:]
+    margin = results["margin"] or 0.0
+    measured = [variant for variant in variants if variant["difference"] is not None]
+    reaches = [max(margin, *map(abs, _bounds(variant))) for variant in measured]
+    limit = _close_up_limit(reaches, 25 * min(filter(None, reaches), default=0.0))
+    near = [variant for variant, reach in zip(measured, reaches, strict=True) if reach <= limit]
+    views = {"": measured}
+    if len(near) < len(measured):
+        views = {"All variants": measured, "Close-up": near}
+
+    names = [style.wrap(row.name) for row in rows]
+    lines = max([2, *(name.count("\n") + 1 for name in names)])
+    figure = style.new_figure(10, 1.3 + 0.23 * lines * max(len(rows), 1))
+    ratios = [1, 2.4][: len(views)]
+    panels = figure.subplots(
+        1, len(views), width_ratios=ratios, squeeze=False, gridspec_kw={"wspace": 0.06}
+    )[0]
+    for axes, (title, shown) in zip(panels, views.items(), strict=True):
+        style.style_axes(axes, title=title)
+        _draw_differences(axes, variants, shown, margin)
+        axes.xaxis.set_major_locator(MaxNLocator(7 if axes is panels[-1] else 3))
+    panels[0].set_yticks(range(len(rows)), names, color=style.INK, fontsize=10, **style.LITERAL)
+
+    beside = {"xycoords": panels[-1].get_yaxis_transform(), "textcoords": "offset points"}
+    for position, row in enumerate(rows):
+        verdict = f"{row.verdict}, but {row.warning}" if row.warning else row.verdict
+        numbers = " ".join(n for n in (row.difference, row.interval) if n != study_text.MISSING)
+        look = {"fontsize": 9, **beside, **style.LITERAL}
+        colour = _COLOURS[row.verdict]
+        panels[-1].annotate(verdict, (1, position), (10, 2), color=colour, weight="bold", **look)
+        panels[-1].annotate(numbers, (1, position), (10, -9), color=style.MUTED, **look)
+
+    key = "Bars: 95% intervals, unadjusted, over seeds only."
+    if not any(variant["interval"] for variant in variants):
+        key = "These runs give no intervals."
+    if margin:
+        key += f" Band: the margin, ±{margin:g}."
+    figure.supxlabel(
+        f"Difference in {study_text.metric_name(results)} from {baseline['name']} "
+        f"({study_text.direction(results)})\n{key}",
+        color=style.MUTED,
+        fontsize=9.5,
+        linespacing=1.5,
+        **style.LITERAL,
+    )
+    return figure
+
+
+def loss_curves(results: Results) -> Figure:
+    """Training loss: the mean over seeds, shaded from the lowest seed to the highest."""
+    variants = results["variants"]
+    figure = style.new_figure(10, max(3.9, 0.25 * len(variants)))
+    whole, late = figure.subplots(1, 2)
+    style.style_axes(whole, title="Whole run", x="Step", y="Training loss (nats)")
+    style.style_axes(late, title="Close-up of the second half", x="Step")
+    handles, labels, tails = [], [], []
+    for index, variant in enumerate(variants):
+        curve = variant["curve"]
+        look = style.line_style(index - 1) if index else {"color": style.INK, "zorder": 3}
+        tail = {key: values[len(values) // 2 :] for key, values in curve.items()}
+        for axes, part in ((late, tail), (whole, curve)):
+            steps = part["steps"]
+            marker = "o" if len(steps) == 1 else ""
+            (line,) = axes.plot(steps, part["mean"], linewidth=1.5, marker=marker, **look)
+            axes.fill_between(
+                steps, part["low"], part["high"], color=look["color"], alpha=0.16, linewidth=0
+            )
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        diverged = variant["verdict"] == "diverged"
+        handles.append(line)
+        labels.append(variant["name"] + (" (diverged)" if diverged else ""))
+        if tail["steps"] and not diverged:
+            tails.append(tail)
+    style.add_legend(figure, handles, labels)
+
+    if curves := [variant["curve"] for variant in variants if variant["curve"]["steps"]]:
+        # A run on its way to infinity leaves by the top of the plot instead of setting its scale.
+        floor = min(min(curve["low"]) for curve in curves)
+        ceiling = max(max(curve["high"]) for curve in curves)
+        starts = [tail["high"][0] for tail in tails] + [curve["high"][0] for curve in curves]
+        whole.set_ylim(_padded(floor, min(ceiling, 1.5 * max(starts))))
+    if tails:
+        floor = min(min(tail["low"]) for tail in tails)
+        heights = [max(tail["high"]) - floor for tail in tails]
+        late.set_ylim(_padded(floor, floor + _close_up_limit(heights, 4 * heights[0])))
+        late.set_xlim(
+            _padded(min(t["steps"][0] for t in tails), max(t["steps"][-1] for t in tails))
+        )
+    return figure
+
+
+def _draw_differences(
+    axes: Axes, variants: list[Variant], shown: list[Variant], margin: float
+) -> None:
+    """Draws every variant on an axis scaled to `shown`. Those beyond it become arrows."""
+    ends = [-margin, margin, *(end for variant in shown for end in _bounds(variant))]
+    left, right = _padded(min(ends), max(ends))
+    axes.set(xlim=(left, right), ylim=(max(len(variants), 1) - 0.5, -0.5), yticks=[])
+    axes.grid(False, axis="y")
+    axes.spines["left"].set_visible(False)
+    axes.tick_params(axis="y", length=0)
+    axes.axvline(0, color=style.INK, linewidth=0.9)
+    if margin:
+        axes.axvspan(-margin, margin, color=_COLOURS["equivalent"], alpha=0.12, linewidth=0)
+    for position, variant in enumerate(variants):
+        axes.axhline(position, color=style.GRID, linewidth=0.8, zorder=0)
+        difference, colour = variant["difference"], _COLOURS[variant["verdict"]]
+        if difference is None:
+            continue
+        if variant["interval"]:
+            axes.plot(variant["interval"], [position] * 2, "|-", color=colour, linewidth=2)
+        axes.plot(
+            min(max(difference, left), right),
+            position,
+            marker="<" if difference < left else ">" if difference > right else "o",
+            markersize=6,
+            color=colour,
+            markerfacecolor="white" if variant["failed_checks"] else colour,
+            clip_on=False,
+        )
+
+
+def _bounds(variant: Variant) -> list[float]:
+    return variant["interval"] or [variant["difference"]] * 2
+
+
+def _close_up_limit(sizes: list[float], cut: float) -> float:
+    """The largest size up to `cut`, or the largest of all if leaving some out gains little."""
+    largest = max(sizes, default=0.0)
+    kept = max((size for size in sizes if size <= cut), default=0.0)
+    return kept if 0 < 2 * kept < largest else largest
+
+
+def _padded(low: float, high: float) -> tuple[float, float]:
+    pad = 0.05 * (high - low) or 0.05 * abs(high) or 1.0
+    return low - pad, high + pad

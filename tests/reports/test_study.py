@@ -1,0 +1,137 @@
+import csv
+import io
+import shutil
+
+import pytest
+from rich.console import Console
+
+from jaxformer.reports import study_text
+from jaxformer.reports.study import study_csv, study_html, study_table
+
+SCRIPT = "</title><script>document.title='ran'</script>"
+TROUBLE = {
+    1: {"values": [2.40, 2.37, 2.39], "sweep": {0.001: 2.5, 0.003: 2.4}},
+    2: {"values": [1.0, 1.1, 1.05], "failed_checks": ["causality"]},
+    3: {"values": [2.4, None, 2.5], "sweep": {0.001: 2.5, 0.003: 2.4, 0.01: None}},
+}
+
+
+def printed(results, width=80):
+    console = Console(file=io.StringIO(), width=width, force_terminal=False)
+    console.print(study_table(results))
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize("width", [40, 70, 80, 100, 160])
+def test_the_table_keeps_every_name_and_number(make_results, width):
+    results = make_results(TROUBLE, tuning_seed=3)
+    text = printed(results, width)
+    assert max(map(len, text.splitlines())) <= width
+    for variant in results["variants"]:
+        assert variant["name"] in text
+        assert variant["verdict"] in text
+        assert f"{variant['parameters']:,}" in text
+        if variant["interval"]:
+            assert f"{variant['mean']:.3f}" in text
+            assert "[{:+.3f}, {:+.3f}]".format(*variant["interval"]) in text
+
+
+def test_the_table_marks_what_needs_care(make_results):
+    results = make_results(TROUBLE, tuning_seed=3, notes=["A note."])
+    text = " ".join(printed(results).split())
+    assert "inconclusive [1,2]" in text
+    assert f"[1] About {results['variants'][1]['seeds_needed']} seeds" in text
+    assert "[2] Its best rate, 0.003, is at the edge of the grid (the highest tried)" in text
+    assert "better [3] LEAKS" in text
+    assert "[3] Failed the causality check" in text
+    for phrase in ("unadjusted and cover seeds only", "bigram 3.400", "seed 3", "A note."):
+        assert phrase in text
+
+
+def test_a_remark_shared_by_all_is_made_once(make_results):
+    text = printed(make_results(seeds=1))
+    assert (text.count("inconclusive [1]"), text.count("One seed")) == (5, 1)
+
+
+def test_a_long_name_is_folded_not_cut(make_results):
+    text = printed(make_results({1: {"name": "Ω" * 90}}))
+    assert text.count("Ω") == 2 * 90  # Once among the scores and once among the costs.
+
+
+@pytest.mark.parametrize("width", [40, 80])
+def test_terminal_markup_stays_text(make_results, width):
+    text = printed(make_results({1: {"name": "[/b]:cat:"}}, name="[red]x", notes=["[/]"]), width)
+    assert all(part in text for part in ("[/b]:cat:", "[red]x", "[/]"))
+
+
+def test_small_differences_get_more_decimals(make_results):
+    edits = {0: {"values": [1.0, 1.0, 1.0]}, 1: {"values": [1.00011, 1.00012, 1.00013]}}
+    assert study_text.rows(make_results(edits, count=2))[1].difference == "+0.00012"
+
+
+def test_csv_holds_the_exact_numbers(make_results):
+    results = make_results(TROUBLE, tuning_seed=3)
+    records = list(csv.DictReader(io.StringIO(study_csv(results))))
+    assert [record["verdict"] for record in records] == [v["verdict"] for v in results["variants"]]
+    assert float(records[2]["difference"]) == results["variants"][2]["difference"] < 0
+    assert float(records[2]["interval_low"]) == results["variants"][2]["interval"][0]
+    assert (records[3]["mean"], records[3]["seed_0"], records[3]["seed_1"]) == ("", "2.4", "")
+    assert records[5]["changes"] == "model.residual=false"
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+rope", "-ffn", "@x", '\t=1,"a"'])
+def test_csv_names_are_not_formulas(make_results, name):
+    records = list(csv.DictReader(io.StringIO(study_csv(make_results({1: {"name": name}})))))
+    assert records[1]["name"] == f"'{name}"
+
+
+def test_the_page_escapes_text_and_holds_everything(make_results):
+    edits = TROUBLE | {4: {"name": SCRIPT, "changes": {SCRIPT: SCRIPT}}}
+    page = study_html(
+        make_results(edits, tuning_seed=3, name=SCRIPT, notes=[SCRIPT], environment={"a": SCRIPT})
+    )
+    assert "<script" not in page
+    assert "://" not in page
+    assert page.count('src="data:image/png;base64,') == 2
+    assert page.count('class="chosen"') == 2
+    for phrase in ("&lt;script&gt;", "model.heads=1", ">leaks<", "unadjusted", "Seed 2"):
+        assert phrase in page
+
+
+@pytest.mark.parametrize(
+    ("study", "figures"),
+    [
+        ({"seeds": 1, "count": 2, "margin": None}, 2),
+        ({"count": 1}, 1),
+        ({"count": 2, "edits": {0: {"values": [None] * 3}}}, 1),
+        ({"count": 1, "edits": {0: {"values": [None] * 3, "curves": [], "seconds": []}}}, 0),
+    ],
+)
+def test_studies_with_little_to_show(make_results, study, figures):
+    results = make_results(**study)
+    page = study_html(results)
+    assert page.count("<img") == figures
+    for text in (printed(results), study_csv(results), page.split("<img")[0]):
+        assert "full" in text
+        assert "None" not in text
+
+
+@pytest.mark.browser
+def test_the_page_in_a_browser(make_results, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    path = tmp_path / "report.html"
+    path.write_text(study_html(make_results({1: {"name": SCRIPT}})), encoding="utf-8")
+    chromium = shutil.which("chromium")
+    assert chromium, "chromium is not on PATH"
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
+        page = browser.new_page(viewport={"width": 400, "height": 800}, offline=True)
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+        assert page.locator("#results tbody th").nth(1).inner_text() == SCRIPT
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True, True]
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
