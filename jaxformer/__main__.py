@@ -1,0 +1,5 @@
+"""`python -m jaxformer` is the `jaxformer` command."""
+
+from jaxformer.cli import main
+
+main()

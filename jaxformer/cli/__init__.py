@@ -1,0 +1,62 @@
+"""The `jaxformer` command. Each sub-command is the function `command` in a file of its name."""
+
+import importlib
+import importlib.util
+from typing import Annotated
+
+import typer
+
+import jaxformer
+from jaxformer.cli.common import guarded
+
+COMMANDS = (
+    "ablate",
+    "train",
+    "prepare",
+    "evaluate",
+    "generate",
+    "translate",
+    "classify",
+    "inspect",
+    "check",
+    "describe",
+    "plan",
+    "export",
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(jaxformer.__version__)
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A Transformer laboratory: does this change to the architecture help?
+
+    Start with `jaxformer ablate`, which runs a small study offline.
+    """
+
+
+def build_app() -> typer.Typer:
+    """The command with all its sub-commands. None of them imports JAX until it runs."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(_root)
+    for name in COMMANDS:
+        if importlib.util.find_spec(f"jaxformer.cli.{name}"):  # TEMPORARY
+            app.command(name)(guarded(importlib.import_module(f"jaxformer.cli.{name}").command))
+    return app
+
+
+def main() -> None:
+    """The entry point of the installed command."""
+    build_app()(prog_name="jaxformer")
