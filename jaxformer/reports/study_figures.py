@@ -40,7 +40,9 @@ def forest_plot(results: Results) -> Figure:
     for axes, (title, shown) in zip(panels, views.items(), strict=True):
         style.style_axes(axes, title=title)
         _draw_differences(axes, variants, shown, margin)
-        axes.xaxis.set_major_locator(MaxNLocator(7 if axes is panels[-1] else 3))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(9 if axes is panels[-1] else 4, steps=[1, 2, 5, 10])
+        )
     panels[0].set_yticks(range(len(rows)), names, color=style.INK, fontsize=10, **style.LITERAL)
 
     beside = {"xycoords": panels[-1].get_yaxis_transform(), "textcoords": "offset points"}

@@ -7,7 +7,7 @@ import bisect
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 from scipy import special, stats
@@ -129,7 +129,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
     scaled = np.asarray(p_values)[order] * np.arange(len(order), 0, -1)
     adjusted = np.empty(len(order))
     adjusted[order] = np.minimum(np.maximum.accumulate(scaled), 1.0)
-    return cast(list[float], adjusted.tolist())
+    return adjusted.tolist()
 
 
 def seeds_needed(
