@@ -1,5 +1,9 @@
 """From users' files to batches: readers, named data sets, tokenizers and the token cache."""
 
+from jaxformer.data.batches import Batch, Rows
+from jaxformer.data.cache import cache_dir
+from jaxformer.data.corpus import Corpus, Split, prepare
+from jaxformer.data.lines import read_lines
 from jaxformer.data.tokenizer import Tokenizer
 
-__all__ = ["Tokenizer"]
+__all__ = ["Batch", "Corpus", "Rows", "Split", "Tokenizer", "cache_dir", "prepare", "read_lines"]

@@ -1,0 +1,119 @@
+"""The part of some texts that makes a split, and how validation is carved from training."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxformer.data import cache
+from jaxformer.data.lines import BLOCK
+from jaxformer.data.texts import Texts
+from jaxformer.errors import InputError
+
+# Validating a translator means decoding, and a few thousand pairs settle its scores.
+MOST_VALID_PAIRS = 3000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Span:
+    """A range of bytes in a language model's documents."""
+
+    texts: Texts
+    start: int
+    stop: int
+
+    @property
+    def hash(self) -> str:
+        """Depends on the text alone."""
+        return cache.digest(self.texts.hash, self.start, self.stop)
+
+    def pieces(self) -> Iterator[tuple[str, bool]]:
+        """Text of bounded size, each piece with whether its document ends after it."""
+        bounds, at = self.texts.bounds(), self.start
+        for block in self.texts.blocks(self.start, self.stop):
+            first, last = np.searchsorted(bounds, [at, at + len(block)], side="right")
+            start = 0
+            for end in (bounds[first:last] - at).tolist():
+                yield block[start : end - 1].decode(), True
+                start = end
+            if start < len(block):
+                yield block[start:].decode(), False
+            at += len(block)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Selection:
+    """Some rows of a table, in their order."""
+
+    texts: Texts
+    indices: np.ndarray
+
+    @functools.cached_property
+    def hash(self) -> str:
+        """Depends on the text alone."""
+        mask = np.zeros(self.texts.records, bool)
+        mask[self.indices] = True
+        return cache.digest(self.texts.hash, np.packbits(mask).tobytes().hex())
+
+    def column(self, column: int) -> Iterator[str]:
+        """Texts or sources (0); labels or targets (1)."""
+        return self.texts.rows(column, self.indices)
+
+    def places(self, rows: list[int] | np.ndarray) -> str:
+        """Where the first few of these rows came from."""
+        return self.texts.places(self.indices[rows])
+
+
+Part = Span | Selection
+
+
+def whole(task: str, texts: Texts) -> Part:
+    """All of `texts`."""
+    if task == "lm":
+        return Span(texts, 0, int(texts.bounds()[-1]))
+    return Selection(texts, np.arange(texts.records))
+
+
+def carve(task: str, texts: Texts, fraction: float) -> tuple[Part, Part]:
+    """(train, valid). The run's seed plays no part, so every run validates on the same text."""
+    if task == "lm":
+        cut = _tail(texts, fraction)
+        return Span(texts, 0, cut), Span(texts, cut, int(texts.bounds()[-1]))
+    # RandomState, unlike Generator, gives the same numbers in every NumPy release.
+    order = np.random.RandomState(0).permutation(texts.records)
+    groups = [order]
+    if task == "classification":
+        labels = list(texts.rows(1, np.arange(texts.records)))
+        by_label: dict[str, list[int]] = {}
+        for index in order.tolist():
+            by_label.setdefault(labels[index], []).append(index)
+        groups = [np.array(group) for group in by_label.values()]
+    held = np.zeros(texts.records, bool)
+    for group in groups:
+        size = min(max(1, round(fraction * len(group))), len(group) - 1)
+        held[group[: min(size, MOST_VALID_PAIRS) if task == "translation" else size]] = True
+    if not held.any():
+        need = "two rows with the same label" if task == "classification" else "two pairs"
+        raise InputError(
+            f"{texts.files[0]} is too short to hold out a validation split, which takes at least "
+            f"{need}. Add data, check the columns, or set data.valid."
+        )
+    return Selection(texts, np.flatnonzero(~held)), Selection(texts, np.flatnonzero(held))
+
+
+def _tail(texts: Texts, fraction: float) -> int:
+    """The byte where the last `fraction` of the characters starts, or a document start near it."""
+    bounds = texts.bounds()
+    total = texts.characters + texts.records - 1
+    wanted, cut = total - int(total * (1 - fraction)), int(bounds[-1]) - 1
+    while wanted > 0 and cut > 0:
+        size = min(BLOCK, cut)
+        block = np.fromfile(texts.folder / "0.txt", np.uint8, size, offset=cut - size)
+        starts = np.flatnonzero(block & 0xC0 != 0x80)
+        cut -= size - (int(starts[-wanted]) if wanted <= len(starts) else 0)
+        wanted -= len(starts)
+    after = int(np.searchsorted(bounds, cut))
+    near = [int(bounds[i]) for i in (after - 1, after) if 0 < i < texts.records]
+    near = [start for start in near if abs(start - cut) <= (bounds[-1] - cut) // 2]
+    return min(near, key=lambda start: abs(start - cut), default=cut)

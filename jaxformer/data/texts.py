@@ -1,0 +1,148 @@
+"""A split's clean text, kept in the cache so that users' files are parsed only once."""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxformer.config import DataConfig
+from jaxformer.data import cache, readers, tables
+from jaxformer.data.lines import BLOCK
+from jaxformer.data.notes import SHOWN, Notes, count, listing, places
+from jaxformer.errors import InputError
+
+ROLES = {"lm": ["text"], "classification": ["text", "label"], "translation": ["source", "target"]}
+# Work on more bytes than this is slow enough to announce.
+LARGE = 20 << 20
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Texts:
+    """Records of one or two columns. Each column is a UTF-8 file with an LF after each record."""
+
+    folder: Path
+    hash: str
+    records: int
+    characters: int  # In the first column, without those LFs.
+    files: list[str]
+    notes: list[str]
+
+    def bounds(self, column: int = 0) -> np.ndarray:
+        """[records + 1]: the byte at which each record starts, and the size of the file."""
+        return cache.mapped(self.folder / f"{column}.bounds", "<i8")
+
+    def rows(self, column: int, indices: np.ndarray) -> Iterator[str]:
+        """The texts of these records."""
+        bounds = self.bounds(column)
+        with (self.folder / f"{column}.txt").open("rb") as file:
+            for at in range(0, len(indices), 4096):
+                block = indices[at : at + 4096]
+                for start, end in zip(
+                    bounds[block].tolist(), bounds[block + 1].tolist(), strict=True
+                ):
+                    file.seek(start)
+                    yield file.read(end - 1 - start).decode()
+
+    def blocks(self, start: int, stop: int) -> Iterator[bytes]:
+        """A range of the first column's bytes, in blocks that hold whole characters."""
+        with (self.folder / "0.txt").open("rb") as file:
+            while start < stop:
+                file.seek(start)
+                block = file.read(min(BLOCK, stop - start) + 1)
+                size = min(BLOCK, stop - start)
+                while size < len(block) and block[size] & 0xC0 == 0x80:
+                    size -= 1
+                yield block[:size]
+                start += size
+
+    def places(self, indices: Sequence[int] | np.ndarray) -> str:
+        """Where the first few of these records came from."""
+        origins = cache.mapped(self.folder / "origins", "<i8").reshape(-1, 2)[indices[:SHOWN]]
+        return places([(self.files[file], line) for file, line in origins], len(indices))
+
+
+def read_texts(task: str, groups: list[tuple[Path, ...]], config: DataConfig) -> Texts:
+    """Reads files, or pairs of parallel files, unless the cache has their content already."""
+    paths = [path for group in groups for path in group]
+    stamps = _stamps(paths)
+    settings = ["encoding", "documents", "delimiter", "header"]
+    settings += [f"{role}_column" for role in ROLES[task]]
+    contents = [[(path.name, cache.file_digest(path)) for path in group] for group in groups]
+
+    def build(folder: Path) -> dict[str, Any]:
+        if (size := sum(size for size, _ in stamps)) > LARGE:
+            logger.info("Reading %s of %d MB", count(len(paths), "file"), size >> 20)
+        notes = Notes()
+        facts = _write(folder, len(ROLES[task]), _pieces(task, groups, config, notes))
+        if stamps != _stamps(paths):
+            raise InputError(f"{paths[0]} changed while it was read. Run again when it is whole.")
+        name = listing(paths, len(paths))
+        if facts["records"] < notes.skipped:
+            raise InputError(f"Most of {name} is unusable: {' '.join(notes.sentences())}")
+        if not facts["records"]:
+            raise InputError(f"{name} is empty: it has no text to use. Check the path.")
+        return facts | {"files": [group[0].name for group in groups], "notes": notes.sentences()}
+
+    folder, facts = cache.entry(
+        "text", [task, contents, [getattr(config, s) for s in settings]], build
+    )
+    return Texts(folder, **facts)
+
+
+def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
+    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
+
+
+# The texts for each column, and the (file, line) of the record that they open or None to go on.
+_Piece = tuple[Sequence[str], tuple[int, int] | None]
+
+
+def _pieces(
+    task: str, groups: list[tuple[Path, ...]], config: DataConfig, notes: Notes
+) -> Iterator[_Piece]:
+    for file, (path, *other) in enumerate(groups):
+        if task == "lm":
+            for text, opens in readers.read_documents(path, config, notes):
+                yield [text], (file, 0) if opens else None
+            continue
+        if other:
+            rows = readers.read_parallel(path, other[0], config, notes)
+        else:
+            rows = tables.read_table(path, ROLES[task], config, notes)
+        for line, texts in rows:
+            yield texts, (file, line)
+
+
+def _write(folder: Path, width: int, pieces: Iterator[_Piece]) -> dict[str, Any]:
+    names = [f"{column}.{kind}" for kind in ("txt", "bounds") for column in range(width)]
+    records = characters = 0
+    sizes = [0] * width
+    with contextlib.ExitStack() as stack:
+        origins, *files = (
+            stack.enter_context((folder / n).open("wb")) for n in ["origins", *names]
+        )
+
+        def write_bounds() -> None:
+            for column in range(width):
+                sizes[column] += files[column].write(b"\n" if records else b"")
+                files[width + column].write(struct.pack("<q", sizes[column]))
+
+        for texts, origin in pieces:
+            if origin:
+                write_bounds()
+                origins.write(struct.pack("<qq", *origin))
+                records += 1
+            characters += len(texts[0])
+            for column, text in enumerate(texts):
+                sizes[column] += files[column].write(text.encode())
+        write_bounds()
+    content = hashlib.sha256("".join(cache.file_digest(folder / n) for n in names).encode())
+    return {"hash": content.hexdigest(), "records": records, "characters": characters}
