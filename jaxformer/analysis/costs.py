@@ -1,0 +1,193 @@
+"""What a model costs in parameters, arithmetic and memory, from its shapes alone.
+
+FLOPs count matrix products, at two for each multiply-add. Every query meets all `length` keys, or
+those in its window; the causal mask earns no discount. Training costs three forward passes. A
+translator's "token" is one target token and one source token, in texts of equal length.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+
+from jaxformer.config import ModelConfig
+from jaxformer.config.model import GATED
+from jaxformer.errors import InputError
+from jaxformer.models import (
+    Classifier,
+    Encoder,
+    LanguageModel,
+    Model,
+    Seq2Seq,
+    count_params,
+    init_cache,
+    param_shapes,
+)
+from jaxformer.nn.attention import attention_class
+from jaxformer.nn.block import compute_dtype
+
+FAMILIES = {
+    LanguageModel: "language_model",
+    Classifier: "classifier",
+    Encoder: "encoder",
+    Seq2Seq: "seq2seq",
+}
+COMPONENTS = ("embedding", "position", "attention", "cross_attention", "ffn", "norm", "head")
+_FLOAT32 = 4
+
+
+class StackPlan(NamedTuple):
+    """An encoder or a decoder of a model."""
+
+    name: str
+    config: ModelConfig
+    cross: bool = False
+
+    @property
+    def attentions(self) -> int:
+        """How many attention sub-layers each block has."""
+        return 2 if self.cross else 1
+
+
+def stacks(model: Model) -> list[StackPlan]:
+    """The model's stacks, in the order in which they run."""
+    if isinstance(model, Seq2Seq):
+        decoder = StackPlan("decoder", model.config.for_decoder(), cross=True)
+        return [StackPlan("encoder", model.config), decoder]
+    return [StackPlan("decoder" if isinstance(model, LanguageModel) else "encoder", model.config)]
+
+
+def family(model: Model) -> str:
+    """The model's family, as JSON names it."""
+    return next(name for kind, name in FAMILIES.items() if isinstance(model, kind))
+
+
+def flops_per_token(model: Model, length: int) -> float:
+    """The FLOPs of training on one token, forward and backward, in rows of `length`."""
+    return 3 * sum(_forward_flops(model, param_shapes(model), length))
+
+
+def kv_cache_bytes(model: Model) -> int | None:
+    """What each decoded token adds to the cache, or None if the model does not decode."""
+    decoder = stacks(model)[-1]
+    if decoder.name != "decoder" or not hasattr(attention_class(decoder.config), "empty_cache"):
+        return None
+
+    def size(capacity: int) -> int:
+        cache = jax.eval_shape(functools.partial(init_cache, model, 1, capacity))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache.layers))
+
+    # A difference, since a registered attention may keep state that does not grow.
+    return size(2) - size(1)
+
+
+def activation_bytes(model: Model, rows: int, length: int, dense_attention: bool = False) -> int:
+    """A low estimate of what a training step keeps for its backward pass, on [rows, length].
+
+    `dense_attention` adds the weights of every query and key, which only the reference kernel
+    holds. Parameters, gradients and the optimizer's state are not included.
+    """
+    size = jnp.dtype(compute_dtype(model.runtime)).itemsize
+    kept, recomputed = 0, 0
+    for stack in stacks(model):
+        config, stream = stack.config, stack.config.width * _FLOAT32
+        # Each sub-layer keeps its input. Attention keeps queries, keys, values and their mix.
+        features = 2 * (config.heads + config.resolved_kv_heads) * config.resolved_head_dim
+        scores = config.heads * length * _FLOAT32 if dense_attention else 0
+        block = stack.attentions * (stream + features * size + scores)
+        if config.ffn != "none":
+            block += stream + (2 if config.ffn in GATED else 1) * config.resolved_ffn_width * size
+        if model.runtime.remat:
+            kept, recomputed = kept + config.layers * stream, max(recomputed, block)
+        else:
+            kept += config.layers * block
+    last = stacks(model)[-1]
+    logits = last.config.vocab_size * _FLOAT32 if last.name == "decoder" else 0
+    # With remat, the logits are gone before the first block is computed again.
+    return rows * length * (kept + max(recomputed, logits))
+
+
+def describe(model: Model, length: int | None = None) -> dict[str, Any]:
+    """The architecture, and its costs for one row of `length` tokens (by default `max_len`)."""
+    config = model.config
+    length = config.max_len if length is None else length
+    if length < 1:
+        raise InputError(f"The length is {length}, but it must be at least 1 token.")
+    shapes = param_shapes(model)
+    components = dict.fromkeys(COMPONENTS, 0)
+    for path, leaf in flatten_dict(shapes).items():
+        components[_component(path)] += leaf.size
+    weights, attention = _forward_flops(model, shapes, length)
+    cache = kv_cache_bytes(model)
+    plans = stacks(model)
+    scores = [s.config.heads * length * length * _FLOAT32 for s in plans]
+    return {
+        "family": family(model),
+        "position": config.position,
+        "norm": config.norm,
+        "norm_placement": config.norm_placement,
+        "residual": config.residual,
+        "ffn": config.ffn,
+        "attention": config.attention,
+        "window": config.window,
+        "qk_norm": config.qk_norm,
+        "tie_embeddings": config.tie_embeddings,
+        "width": config.width,
+        "max_len": config.max_len,
+        **_sizes(config),
+        "decoder": _sizes(plans[-1].config) if len(plans) > 1 else None,
+        "parameters": count_params(shapes),
+        "parameters_by_component": components,
+        "length": length,
+        "precision": jnp.dtype(compute_dtype(model.runtime)).name,
+        "flops_per_token": 3 * (weights + attention),
+        "forward_flops_per_token": weights + attention,
+        "attention_flops_share": attention / (weights + attention),
+        "kv_cache_bytes": cache,
+        "attention_bytes_per_layer": max(scores),
+        "attention_bytes": sum(
+            s.config.layers * s.attentions * one for s, one in zip(plans, scores, strict=True)
+        ),
+    }
+
+
+def _sizes(config: ModelConfig) -> dict[str, int | None]:
+    return {
+        "layers": config.layers,
+        "heads": config.heads,
+        "kv_heads": config.resolved_kv_heads,
+        "head_dim": config.resolved_head_dim,
+        "ffn_width": None if config.ffn == "none" else config.resolved_ffn_width,
+        "vocab_size": config.vocab_size,
+    }
+
+
+def _component(path: tuple[str, ...]) -> str:
+    if path[0].endswith("embedding"):
+        return "embedding"
+    if path[0] in ("head", "pooler"):
+        return "head"
+    part = path[2] if path[1] == "blocks" else path[1]
+    return "norm" if part.endswith("_norm") else part
+
+
+def _forward_flops(model: Model, shapes: Any, length: int) -> tuple[float, float]:
+    """For one token: the products with weights, and those between queries, keys and values."""
+    weights, attention = 0.0, 0.0
+    for stack in stacks(model):
+        config = stack.config
+        # From the shapes, so that a registered variant's matrices count too. Axis 0 is the layer.
+        leaves = jax.tree.leaves(shapes[stack.name]["blocks"])
+        weights += 2 * sum(leaf.size for leaf in leaves if leaf.ndim > 2)
+        keys = length
+        if config.window:
+            keys = min(length, config.window if stack.name == "decoder" else 2 * config.window - 1)
+        keys += length if stack.cross else 0
+        attention += 4 * config.layers * config.heads * config.resolved_head_dim * keys
+    if stack.name == "decoder":
+        weights += 2 * config.width * config.vocab_size
+    elif isinstance(model, Classifier):  # Once for the whole row.
+        weights += 2 * config.width * (model.num_classes + config.pooler * config.width) / length
+    return weights, attention
