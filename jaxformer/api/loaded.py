@@ -1,0 +1,244 @@
+"""A model with its weights and tokenizer, which takes text and gives text."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxformer.config import DecodingConfig, RunConfig
+from jaxformer.data import Tokenizer
+from jaxformer.decoding import Decoder, text
+from jaxformer.decoding.classify import class_probabilities
+from jaxformer.decoding.decoder import BATCH_SIZE
+from jaxformer.errors import InputError
+from jaxformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
+
+# Text, or with `chat` also a conversation: [{"role": ..., "content": ...}, ...].
+Prompt = str | Sequence[Mapping[str, Any]]
+
+_USES = {
+    LanguageModel: "a language model. Use `generate`",
+    Seq2Seq: "an encoder-decoder. Use `translate` or `generate`",
+    Classifier: "a classifier. Use `classify`",
+    Encoder: "an encoder with no head. Fine-tune it first, with task=classification and init_from",
+}
+
+
+@dataclasses.dataclass(eq=False)
+class LoadedModel:
+    """What `jaxformer.load` returns. docs/inference.md explains each method's settings.
+
+    labels: a classifier's class names. config: the settings of the run, if it was one.
+    """
+
+    model: Model
+    variables: Any = dataclasses.field(repr=False)
+    tokenizer: Tokenizer | None
+    labels: Sequence[str] | None = None
+    config: RunConfig | None = dataclasses.field(default=None, repr=False)
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float = 1.0,
+        no_repeat_ngram: int = 0,
+        min_new_tokens: int = 0,
+        seed: int = 0,
+        beam_size: int = 1,
+        length_penalty: float = 1.0,
+        chat: bool = False,
+        batch_size: int = BATCH_SIZE,
+    ) -> list[str]:
+        """The continuation of each prompt: sampled, greedy at temperature 0, or by beam search."""
+        tokenizer = self._tokenizer("generate", LanguageModel, Seq2Seq)
+        encoded = self._encode_prompts(tokenizer, _listed(prompts, "generate"), chat)
+        options: dict[str, Any] = {
+            "max_new_tokens": max_new_tokens,
+            "repetition_penalty": repetition_penalty,
+            "no_repeat_ngram": no_repeat_ngram,
+            "min_new_tokens": min_new_tokens,
+            "batch_size": batch_size,
+            **text.special_ids(self._decoder.model, tokenizer),
+        }
+        if beam_size == 1:
+            temperature = 1.0 if temperature is None else temperature
+            outputs = self._decoder.generate(
+                encoded, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, **options
+            )
+        elif temperature or top_k or top_p not in (None, 1):
+            raise InputError(
+                "Beam search does not sample. Leave out temperature, top_k and top_p, or beam_size."
+            )
+        else:
+            found = self._decoder.search(
+                encoded, beam_size=beam_size, length_penalty=length_penalty, **options
+            )
+            outputs = [best.ids for best, *_ in found]
+        pairs = zip(encoded, outputs, strict=True)
+        return ["".join(self._pieces(tokenizer, prompt, ids)) for prompt, ids in pairs]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float = 1.0,
+        no_repeat_ngram: int = 0,
+        min_new_tokens: int = 0,
+        seed: int = 0,
+        chat: bool = False,
+    ) -> Iterator[str]:
+        """What `generate` gives for this one prompt, in pieces as they are made."""
+        tokenizer = self._tokenizer("generate", LanguageModel, Seq2Seq)
+        (encoded,) = self._encode_prompts(tokenizer, [prompt], chat)
+        special: dict[str, Any] = text.special_ids(self._decoder.model, tokenizer)
+        ids = self._decoder.stream(
+            encoded,
+            max_new_tokens=max_new_tokens,
+            temperature=1.0 if temperature is None else temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+            no_repeat_ngram=no_repeat_ngram,
+            min_new_tokens=min_new_tokens,
+            seed=seed,
+            **special,
+        )
+        return filter(None, self._pieces(tokenizer, encoded, ids))
+
+    def translate(
+        self,
+        texts: Iterable[str],
+        *,
+        prefix: str | None = None,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
+        n_best: int | None = None,
+        max_new_tokens: int | None = None,
+        repetition_penalty: float = 1.0,
+        no_repeat_ngram: int = 0,
+        min_new_tokens: int = 0,
+        batch_size: int = BATCH_SIZE,
+        first_line: int = 1,
+    ) -> list[Any]:
+        """A string for each text; with `n_best`, a list of (text, score, finished) for each.
+
+        Settings left as None are the run's. Warnings number the texts from `first_line`.
+        """
+        tokenizer = self._tokenizer("translate", Seq2Seq)
+        usual = self.config.decoding if self.config else DecodingConfig()
+        if prefix is None:
+            prefix = self.config.data.prefix if self.config else ""
+        found = text.search_texts(
+            self._decoder,
+            tokenizer,
+            _strings(texts, "translate"),
+            prefix=prefix,
+            beam_size=max(usual.beam_size, n_best or 1) if beam_size is None else beam_size,
+            length_penalty=usual.length_penalty if length_penalty is None else length_penalty,
+            n_best=1 if n_best is None else n_best,
+            max_new_tokens=max_new_tokens,
+            repetition_penalty=repetition_penalty,
+            no_repeat_ngram=no_repeat_ngram,
+            min_new_tokens=min_new_tokens,
+            batch_size=batch_size,
+            first_line=first_line,
+        )
+        return found if n_best else [best.text for best, *_ in found]
+
+    def classify(
+        self,
+        texts: Iterable[str],
+        *,
+        probabilities: bool = False,
+        batch_size: int = BATCH_SIZE,
+        first_line: int = 1,
+    ) -> list[Any]:
+        """The likeliest label of each text; with `probabilities`, {label: probability} for each."""
+        tokenizer = self._tokenizer("classify", Classifier)
+        assert isinstance(self.model, Classifier)
+        prefix = self.config.data.prefix if self.config else ""
+        given = [prefix + item for item in _strings(texts, "classify")]
+        # A run's texts were cut to this length in training, and in its evaluation.
+        most = self.config.length if self.config else text.longest_text(self.model)
+        numbers = range(first_line, first_line + len(given))
+        encoded = text.encode_texts(tokenizer, given, most, numbers)
+        rows = class_probabilities(self.model, self.variables, encoded, batch_size)
+        labels = self.labels or [str(i) for i in range(self.model.num_classes)]
+        if probabilities:
+            return [dict(zip(labels, row.tolist(), strict=True)) for row in rows]
+        return [labels[i] for i in rows.argmax(axis=1)]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__dict__.pop("_decoder", None)  # It holds the weights that may be being replaced.
+        super().__setattr__(name, value)
+
+    @functools.cached_property
+    def _decoder(self) -> Decoder:
+        assert isinstance(self.model, LanguageModel | Seq2Seq)
+        context = self.model.config.max_len
+        if self.config:
+            # A fine-tuned model keeps the context that it was first trained with.
+            context = max(self.config.length, context if self.config.init_from else 1)
+        return Decoder(self.model, self.variables, context)
+
+    def _tokenizer(self, action: str, *families: type) -> Tokenizer:
+        """The tokenizer, if this model can do `action` on text."""
+        if not isinstance(self.model, families):
+            use = next(use for family, use in _USES.items() if isinstance(self.model, family))
+            raise InputError(f"This model cannot {action}: it is {use}.")
+        if self.tokenizer is None:
+            raise InputError(
+                f"This model has no tokenizer, so it cannot {action} text. Put its tokenizer.json "
+                "in its folder, or set the `tokenizer` attribute to a jaxformer.Tokenizer."
+            )
+        return self.tokenizer
+
+    def _encode_prompts(
+        self, tokenizer: Tokenizer, prompts: list[Any], chat: bool
+    ) -> list[list[int]]:
+        for number, prompt in enumerate(prompts, 1):
+            name = "The prompt" if len(prompts) == 1 else f"Prompt {number}"
+            talk = isinstance(prompt, list | tuple) and all(isinstance(m, Mapping) for m in prompt)
+            if not (isinstance(prompt, str) or (chat and talk)):
+                raise InputError(
+                    f"{name} is {prompt!r:.40}, but it must be a string, or with chat=True a "
+                    'list of {"role": ..., "content": ...}.'
+                )
+            if not prompt:
+                raise InputError(f"{name} is empty. Give some text to continue.")
+        if chat:
+            turns = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
+            prompts = [tokenizer.apply_chat_template(messages) for messages in turns]
+        elif self.config and isinstance(self.model, Seq2Seq):
+            prompts = [self.config.data.prefix + prompt for prompt in prompts]
+        encoded = tokenizer.encode_batch(prompts, special=not chat)
+        text.report_unknown(tokenizer, prompts, encoded, range(1, len(prompts) + 1))
+        return encoded
+
+    def _pieces(self, tokenizer: Tokenizer, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
+        stream = tokenizer.stream(() if isinstance(self.model, Seq2Seq) else prompt)
+        yield from map(stream.push, ids)
+        yield stream.flush()
+
+
+def _listed(items: Any, action: str) -> list[Any]:
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise InputError(f"`{action}` takes a list of texts. For one, write {action}([text])[0].")
+    return list(items)
+
+
+def _strings(items: Any, action: str) -> list[str]:
+    texts = _listed(items, action)
+    for number, item in enumerate(texts, 1):
+        if not isinstance(item, str):
+            raise InputError(f"Text {number} is {item!r:.40}, but `{action}` takes strings.")
+    return texts
