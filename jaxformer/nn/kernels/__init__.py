@@ -7,8 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer.errors import InputError
-from jaxformer.nn.kernels import reference
+from jaxformer.nn.kernels import blockwise, cudnn, reference, splash
+from jaxformer.nn.kernels.choice import block_runtime, choose, planned_kernel, require
+from jaxformer.nn.kernels.job import Job
+from jaxformer.nn.kernels.shards import mesh_of
 from jaxformer.nn.masks import Mask
+
+__all__ = ["block_runtime", "dot_product_attention", "planned_kernel"]
 
 
 def dot_product_attention(
@@ -29,6 +34,7 @@ def dot_product_attention(
     query: [batch, heads, query, dim]. key, value: [batch, kv_heads, key, dim].
     mask: a `Mask`, or booleans [batch, heads, query, key] where any size may be 1, as in `bias`.
     scale: 1 / sqrt(dim) by default.
+    kernel: "auto", "reference", "blockwise", "cudnn" or "splash"; see docs/kernels.md.
     Returns [batch, heads, query, dim], and with `return_weights` also [batch, heads, query, key].
     A query with no key to attend to gets zeros.
     """
@@ -50,9 +56,42 @@ def dot_product_attention(
         raise InputError("A dropout_rate needs a dropout_key.")
     scale = dim**-0.5 if scale is None else scale
 
-    allowed = mask.dense(queries, keys) if isinstance(mask, Mask) else mask
-    weights = reference.attention_weights(query, key, allowed, bias, scale)
-    output = reference.weighted_values(weights, value, dropout_rate, dropout_key)
+    mask = Mask() if mask is None else mask
+    rule = mask if isinstance(mask, Mask) else Mask()
+    cached = rule.offset is not None or rule.key_positions is not None
+    require(kernel, "it never forms the weights" if return_weights and not cached else None)
+    if return_weights or cached:
+        kernel = "reference"
+    job = Job(
+        queries=queries,
+        keys=keys,
+        dim=dim,
+        value_dim=value.shape[-1],
+        dtype=jnp.result_type(query, key, value),
+        mesh=mesh_of(query),
+        causal=rule.causal,
+        window=rule.window,
+        padded=rule.padding is not None,
+        segments=rule.segment_ids is not None,
+        dense_mask=rule is not mask,
+        bias=bias is not None,
+        dropout=dropout_rate > 0,
+    )
+    kernel, _ = choose(job, kernel)
+
+    if kernel == "reference":
+        allowed = mask.dense(queries, keys) if isinstance(mask, Mask) else mask
+        weights = reference.attention_weights(query, key, allowed, bias, scale)
+        output = reference.weighted_values(weights, value, dropout_rate, dropout_key)
+    elif kernel == "blockwise":
+        output = blockwise.attention(
+            query, key, value, mask, bias, scale, dropout_rate, dropout_key
+        )
+    else:
+        fused = splash.attention if kernel == "splash" else cudnn.attention
+        output = fused(
+            query.astype(job.dtype), key.astype(job.dtype), value.astype(job.dtype), rule, scale
+        ).astype(value.dtype)
     chex.assert_shape(output, (batch, heads, queries, value.shape[-1]))
     return (output, weights) if return_weights else output
 

@@ -1,0 +1,85 @@
+"""cuDNN's flash attention, the fused kernel for NVIDIA GPUs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxformer.nn.kernels.job import Job
+from jaxformer.nn.kernels.shards import on_each_device
+from jaxformer.nn.kernels.tiles import pad_to
+from jaxformer.nn.masks import Mask
+
+ALIGNMENT = 8  # cuDNN's head sizes are multiples of this.
+# A padded key scores minus the square of this: far below any real score, yet small enough that a
+# row with only such keys stays finite in float32.
+_PENALTY_ROOT = 1024.0
+
+
+def generation() -> int:
+    """The major compute capability of this machine's card, or 0 if it is not NVIDIA's."""
+    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
+def refusal(job: Job) -> str | None:
+    """Why cuDNN cannot do `job` on this machine's GPU, or None."""
+    if generation() < 8:
+        return "it needs an NVIDIA card of compute capability 8.0 (Ampere) or later"
+    if job.dtype != jnp.bfloat16:
+        return "it needs runtime.precision=bfloat16"
+    if job.segments:
+        return "it cannot keep packed documents apart"
+    if job.window is not None and not job.causal:
+        return "its window must be causal"
+    if job.value_dim != job.dim:
+        return "its keys and values must be of one size"
+    padded = job.padded or (job.keys % 2 == 1 and not job.causal)
+    most = (256 if generation() == 9 else 128) - ALIGNMENT * padded
+    if job.dim % ALIGNMENT or job.dim > most:
+        padding = " with padding" if padded else ""
+        return f"its head size must be a multiple of {ALIGNMENT}, at most {most}{padding}"
+    return None
+
+
+def attention(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, scale: float
+) -> jax.Array:
+    """As `dot_product_attention`."""
+    if scale <= 0:  # The penalty on padded keys is divided by the scale.
+        query, scale = query * scale, 1.0
+    return on_each_device(functools.partial(_attend, scale=scale), query, key, value, mask)
+
+
+def _attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, scale: float
+) -> jax.Array:
+    queries, dim = query.shape[2:]
+    batch, _, keys, _ = key.shape
+    real = mask.padding
+    if real is None and keys % 2 and not mask.causal:
+        real = jnp.ones((batch, keys), bool)
+    # JAX differentiates cuDNN at even lengths only. A causal mask hides the added key by itself.
+    query, key, value = (pad_to(x, 2, x.shape[2] + x.shape[2] % 2) for x in (query, key, value))
+    if real is not None:
+        # cuDNN takes padding as lengths, which fit right padding only, or as a dense array. Extra
+        # features whose product sinks a padded key's score fit any mask, in linear memory.
+        real = pad_to(real.astype(bool), 1, key.shape[2])[:, None, :, None]
+        query = _widen(query, _PENALTY_ROOT)
+        key = _widen(jnp.where(real, key, 0), jnp.where(real, 0, -_PENALTY_ROOT / scale))
+        value = _widen(value, 0)
+    window = mask.window or key.shape[2]
+    output = jax.nn.dot_product_attention(
+        *(x.swapaxes(1, 2) for x in (query, key, value)),
+        scale=scale,
+        is_causal=mask.causal,
+        local_window_size=(window - 1, 0) if window < key.shape[2] else None,
+        implementation="cudnn",
+    )
+    return output.swapaxes(1, 2)[:, :, :queries, :dim]
+
+
+def _widen(x: jax.Array, feature: jax.Array | float) -> jax.Array:
+    """`x` [..., dim] followed by `feature` and zeros, to [..., dim + ALIGNMENT]."""
+    extra = jnp.where(jnp.arange(ALIGNMENT) == 0, feature, 0).astype(x.dtype)
+    return jnp.concatenate([x, jnp.broadcast_to(extra, (*x.shape[:-1], ALIGNMENT))], axis=-1)

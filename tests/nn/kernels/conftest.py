@@ -1,0 +1,96 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxformer.nn import Mask, dot_product_attention
+from jaxformer.nn.kernels import blockwise, choice, cudnn, splash
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Makes the choice of kernel believe in other hardware."""
+
+    def use(platform, generation=9):
+        monkeypatch.setattr(choice, "platform", lambda: platform)
+        monkeypatch.setattr("jaxformer.nn.block.platform", lambda: platform)
+        monkeypatch.setattr(cudnn, "generation", lambda: generation)
+
+    return use
+
+
+@pytest.fixture
+def kernel(request, monkeypatch):
+    """A kernel by name as f(query, key, value, mask, scale), with the dtype to give it."""
+    if request.param == "blockwise":
+        return lambda q, k, v, m, s: blockwise.attention(q, k, v, m, None, s, block=32), "float32"
+    if request.param == "splash":
+        return functools.partial(splash.attention, interpret=True), "float32"
+    if request.param == "cudnn-wrapper":
+        # Our side of the call, with JAX's own unfused code standing in for the library.
+        real = jax.nn.dot_product_attention
+
+        def unfused(*args, implementation, **options):
+            assert implementation == "cudnn"
+            return real(*args, implementation="xla", **options)
+
+        monkeypatch.setattr(jax.nn, "dot_product_attention", unfused)
+        return cudnn.attention, "float32"
+    if request.param == "cudnn" and (jax.default_backend() != "gpu" or cudnn.generation() < 8):
+        pytest.skip("needs an NVIDIA GPU, Ampere or later, and JAX_PLATFORMS=cuda")
+    named = functools.partial(dot_product_attention, kernel=request.param)
+    dtype = "bfloat16" if request.param == "cudnn" else "float32"
+    return lambda q, k, v, m, s: named(q, k, v, m, scale=s), dtype
+
+
+@pytest.fixture(scope="session")
+def arrays():
+    """Query, key and value, with four query heads that share two keys."""
+
+    def make(queries, keys=None, dtype="float32", dim=16, batch=3):
+        rng = np.random.default_rng(0)
+        shapes = [(batch, 4, queries, dim), *[(batch, 2, keys or queries, dim)] * 2]
+        return [rng.standard_normal(shape).astype(jnp.dtype(dtype)) for shape in shapes]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def masks():
+    """A mask for three rows from words such as "causal padding"."""
+
+    def make(words, length):
+        index = np.arange(length)
+        # Right padding, left padding with holes, and a row of nothing but padding.
+        real = np.stack([index < length - 9, (index > 40) & (index % 5 > 0), index < 0])
+        ids = np.stack([index // 50, index // 7 % 3 - 1, index * 0]).astype(np.int32)
+        return Mask(
+            causal="causal" in words,
+            window=21 if "window" in words else None,
+            padding=real if "padding" in words else None,
+            segment_ids=ids if "segments" in words else None,
+        )
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def agree():
+    """Asserts that two functions give the same output and gradients, to a share of their scale."""
+
+    def both(function, inputs):
+        output, pull = jax.vjp(function, *inputs)
+        weights = np.random.default_rng(1).standard_normal(output.shape).astype(output.dtype)
+        return output, *pull(weights)
+
+    def check(function, reference, inputs, tolerance=2e-5):
+        exact = [np.asarray(x, np.float32) for x in inputs]
+        run = jax.jit(both, static_argnums=0)
+        for found, wanted in zip(run(function, inputs), run(reference, exact), strict=True):
+            scale = np.abs(wanted).max()
+            assert scale > 0.1
+            np.testing.assert_allclose(np.float32(found), wanted, rtol=0, atol=tolerance * scale)
+
+    return check

@@ -1,0 +1,158 @@
+"""Which kernel runs, what is refused, and what reaches cuDNN."""
+
+import json
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxformer as jf
+from jaxformer.config.registry import load_plugin
+from jaxformer.models import param_shapes
+from jaxformer.nn import dot_product_attention
+from jaxformer.nn.kernels import blockwise, cudnn, planned_kernel, splash
+
+SMALL = jf.ModelConfig(vocab_size=11, max_len=2048, width=32, layers=1, heads=2)
+
+
+def tokens(length):
+    return jax.ShapeDtypeStruct((2, length), jnp.int32)
+
+
+@pytest.mark.parametrize(
+    ("platform", "length", "changes", "name", "reason"),
+    [
+        ("cpu", 1023, {}, "reference", "below 1,024"),
+        ("cpu", 1024, {"position": "alibi", "attention_dropout": 0.1}, "blockwise", "from 1,024"),
+        ("tpu", 130, {"window": 8}, "splash", "TPU"),
+        ("tpu", 100, {}, "reference", "not splash, since it gains nothing below 128"),
+        ("tpu", 2048, {"position": "relative"}, "blockwise", "no bias"),
+        ("tpu", 256, {"attention_dropout": 0.1}, "reference", "no attention dropout"),
+        ("gpu", 1024, {}, "cudnn", "NVIDIA"),
+        ("gpu", 1024, {"head_dim": 12}, "blockwise", "multiple of 8"),
+    ],
+)
+def test_the_planned_kernel_is_the_one_that_the_model_calls(
+    pretend, monkeypatch, platform, length, changes, name, reason
+):
+    model = jf.LanguageModel(SMALL.replace(**changes))
+    variables, called = {"params": param_shapes(model)}, set()
+    pretend(platform)
+    for module in (blockwise, cudnn, splash):
+        own = module.__name__.rpartition(".")[2]
+        monkeypatch.setattr(module, "attention", lambda q, *_, own=own: called.add(own) or q)
+    rngs = {"dropout": jax.random.key(0)}
+    jax.eval_shape(lambda *x: model.apply(*x, train=True, rngs=rngs), variables, tokens(length))
+    planned, why = planned_kernel(model.config, model.runtime, length, causal=True)
+    assert planned == name and reason in why
+    assert called == {name} - {"reference"}
+
+
+@pytest.mark.parametrize(
+    ("platform", "kernel", "changes", "options", "reason"),
+    [
+        (("cpu",), "splash", {}, {}, "needs a TPU, and this is a CPU"),
+        (("tpu",), "cudnn", {}, {}, "needs an NVIDIA GPU"),
+        (("tpu",), "splash", {"position": "alibi"}, {}, "no bias"),
+        (("tpu",), "splash", {"head_dim": 512}, {}, "at most 256"),
+        (("gpu", 7), "cudnn", {}, {}, "Ampere"),
+        (("gpu",), "cudnn", {}, {"segments": True}, "packed documents"),
+        (("gpu",), "cudnn", {"window": 4}, {"causal": False}, "window must be causal"),
+        (("gpu", 8), "cudnn", {"head_dim": 256}, {}, "at most 128"),
+        (("gpu", 8), "cudnn", {"head_dim": 128}, {"padded": True}, "120 with padding"),
+    ],
+)
+def test_a_named_kernel_that_cannot_is_an_error(
+    pretend, platform, kernel, changes, options, reason
+):
+    pretend(*platform)
+    runtime = jf.RuntimeConfig(kernel=kernel)
+    with pytest.raises(jf.InputError, match=f"{reason}.*runtime.kernel=auto"):
+        planned_kernel(SMALL.replace(**changes), runtime, 256, **{"causal": True} | options)
+
+
+def test_the_function_refuses_too(pretend, arrays):
+    pretend("gpu")
+    for options, reason in [
+        ({"kernel": "cudnn"}, "bfloat16"),
+        ({"kernel": "cudnn", "mask": np.ones((1, 1, 8, 8), bool)}, "dense array"),
+        ({"kernel": "blockwise", "return_weights": True}, "never forms the weights"),
+        ({"kernel": "spash"}, "Did you mean 'splash'"),
+    ]:
+        with pytest.raises(jf.InputError, match=reason):
+            dot_product_attention(*arrays(8), **options)
+
+
+def test_splash_stands_back_on_a_mesh_that_is_not_ours(pretend):
+    pretend("tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((4,), ("mine",))):
+        name, reason = planned_kernel(SMALL, jf.RuntimeConfig(), 256, causal=True)
+    assert name == "reference" and "data, fsdp and tensor" in reason
+
+
+def test_no_fused_kernel_stands_in_for_a_registered_attention():
+    load_plugin(Path(__file__).parents[2] / "plugins" / "gated_attention.py")
+    config, named = SMALL.replace(attention="gated"), jf.RuntimeConfig(kernel="blockwise")
+    assert planned_kernel(config, jf.RuntimeConfig(), 2048, causal=True)[0] == "reference"
+    with pytest.raises(jf.InputError, match="registered attention 'gated'"):
+        planned_kernel(config, named, 2048, causal=True)
+    model = jf.LanguageModel(config, named)
+    with pytest.raises(jf.InputError, match="registered attention 'gated'"):
+        jax.eval_shape(model.apply, {"params": param_shapes(model)}, tokens(8))
+
+
+def test_decoding_and_tracing_ignore_the_named_kernel():
+    runtime = jf.RuntimeConfig(kernel="splash")
+    model = jf.LanguageModel(SMALL, runtime)
+    variables = {"params": param_shapes(model)}
+    step = lambda *x: model.apply(*x, cache=jf.init_cache(model, 2, 8))  # noqa: E731
+    assert jax.eval_shape(step, variables, tokens(3))[0].shape == (2, 3, 11)
+    _, seen = jax.eval_shape(
+        lambda *x: model.apply(*x, mutable=["intermediates"]), variables, tokens(3)
+    )
+    assert seen["intermediates"]["decoder"]["blocks"]["attention"]["weights"].shape[-2:] == (3, 3)
+    with pytest.raises(jf.InputError, match="needs a TPU"):
+        jax.eval_shape(model.apply, variables, tokens(3))
+
+
+@pytest.fixture
+def lower_for_cuda(pretend, monkeypatch):
+    """The settings of each cuDNN call in a function's gradient. Nothing runs."""
+    pretend("gpu")
+    library = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{library}.check_cudnn_version", lambda: 91200)
+
+    def lower(function, *inputs):
+        gradient = jax.jit(jax.grad(lambda *x: function(*x).astype(jnp.float32).sum()))
+        text = gradient.trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+        calls = re.findall(r'@"?__cudnn\$(\w+).*backend_config = "(.*?)"', text)
+        return {
+            name: json.loads(settings.replace("\\22", '"'))["cudnn_fmha_backend_config"]
+            for name, settings in calls
+        }
+
+    return lower
+
+
+@pytest.mark.parametrize("words", ["", "causal", "padding", "causal window padding"])
+def test_cudnn_lowers_for_cuda(lower_for_cuda, arrays, masks, words):
+    mask = masks(words, 131)
+    calls = lower_for_cuda(
+        lambda *qkv: dot_product_attention(*qkv, mask), *arrays(131, dtype="bfloat16")
+    )
+    assert set(calls) == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
+    for settings in calls.values():
+        assert settings["mask_type"] == ("CAUSAL" if mask.causal else "NO_MASK")
+        assert settings["sliding_window_length"] == (mask.window or 0)
+        assert settings["fmha_scale"] == 0.25
+        assert settings["intermediate_tensor_shape"]["dimensions"] == ["3", "4", "132", "132"]
+
+
+def test_cudnn_lowers_for_a_batch_of_models(lower_for_cuda):
+    model = jf.LanguageModel(SMALL.replace(layers=2), jf.RuntimeConfig(remat=True))
+    params = jax.tree.map(lambda x: x.update(shape=(3, *x.shape)), param_shapes(model))
+    calls = lower_for_cuda(jax.vmap(model.apply, (0, None)), {"params": params}, tokens(128))
+    assert calls["fmhaSoftmaxBackward"]["intermediate_tensor_shape"]["dimensions"][0] == "6"
