@@ -15,10 +15,11 @@ from jaxformer.nn.axes import constrain, platform
 from jaxformer.nn.cache import KeyValues
 from jaxformer.nn.dropout import maybe_dropout
 from jaxformer.nn.feed_forward import FeedForward
+from jaxformer.nn.kernels import block_runtime
 from jaxformer.nn.masks import Mask
 from jaxformer.nn.norms import normalize
 from jaxformer.nn.positions import PositionSignal
-from jaxformer.nn.recording import record
+from jaxformer.nn.recording import is_recording, record
 
 
 class Block(nn.Module):
@@ -43,7 +44,8 @@ class Block(nn.Module):
 
         With a cache, returns that, the new cache, and the projected memory or None.
         """
-        config, runtime = self.config, self.runtime
+        config = self.config
+        runtime = block_runtime(config, self.runtime, plain=cache is not None or is_recording(self))
         chex.assert_shape(x, (None, None, config.width))
         mask = as_mask(mask)
         if mask.window is None:
