@@ -67,8 +67,8 @@ def find_header(
     usual = statistics.mode(filled)
     first = next(i for i, n in enumerate(filled) if n >= min(2, usual))
     named = named_header(rows, wanted)
-    # A title is a few short rows. Below many full ones, "text" is only a word.
-    if named is not None and (len(wanted) > 1 or named <= first):
+    # Further down a lone column, "text" is only a word.
+    if named is not None and (filled[named] > 1 or named <= first):
         return named, False
     if header or any(isinstance(column, str) for column in wanted.values()):
         return first, False

@@ -122,7 +122,8 @@ def _labels(train: Part, notes: list[str]) -> list[str]:
             "two. Check data.label_column."
         )
     if rare := [repr(label) for label in labels if counts[label] == 1]:
-        notes.append(f"{count(len(rare), 'label')} with one example ({listing(rare, len(rare))}).")
+        few = count(len(rare), "label")
+        notes.append(f"{few} with one training example ({listing(rare, len(rare))}).")
     spellings = collections.Counter(label.casefold() for label in labels)
     if twins := [repr(label) for label in labels if spellings[label.casefold()] > 1]:
         notes.append(

@@ -134,5 +134,5 @@ def _size(tokenizer: Tokenizer, token: int) -> tuple[int, int]:
     """How many whole characters and how many bytes a token stands for."""
     text = tokenizer.decode([token]) or "?"
     if isinstance(tokenizer.backend.decoder, tokenizers.decoders.ByteLevel) and "\ufffd" in text:
-        return len(text.replace("\ufffd", "")), len(tokenizer.backend.id_to_token(token))
+        return len(text.replace("\ufffd", "")), len(tokenizer.backend.id_to_token(token) or "")
     return len(text), len(text.encode())

@@ -1,13 +1,12 @@
 """Tokenises much text at once, to the same ids as `Tokenizer.encode` gives."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxformer.data import vocabulary
+from jaxformer.data import shortcuts
 from jaxformer.data.notes import SHOWN, count
 from jaxformer.data.tokenizer import Tokenizer
 
@@ -34,15 +33,19 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-        self._table = _lookup_table(tokenizer, self.dtype)
-        self._bytes = tokenizer.backend.pre_tokenizer is not None
-        self._normalizer = tokenizer.backend.normalizer
+        self.kind = shortcuts.own_kind(tokenizer)
+        self._encode: shortcuts.Encode = self._by_library
+        if self.kind == "bpe":
+            self._encode = shortcuts.by_word(tokenizer, self.dtype)
+        elif self.kind:
+            self._encode = shortcuts.by_table(tokenizer, self.kind, self.dtype)
         self._unknown = 0
         self._strangers: set[str] = set()
 
     def documents(self, pieces: Iterable[tuple[str, bool]]) -> Iterator[tuple[np.ndarray, bool]]:
         """The ids of documents that come in pieces, each with whether its document ends there."""
-        recut = self._recut(pieces) if self._table is None else ((t, 0, e) for t, e in pieces)
+        cut_anywhere = self.kind in ("char", "byte")
+        recut = ((text, 0, ends) for text, ends in pieces) if cut_anywhere else self._recut(pieces)
         while batch := _take(recut):
             texts, skips, ends = zip(*batch, strict=True)
             encoded = [ids[skip:] for ids, skip in zip(self._encode(texts), skips, strict=True)]
@@ -54,20 +57,13 @@ class Encoder:
         if not self._unknown:
             return []
         examples = ", ".join(map(repr, sorted(self._strangers)[:SHOWN]))
-        unit = "unknown character" if self._table is not None else "unknown piece"
+        unit = "unknown character" if self.kind else "unknown piece"
         token = self.tokenizer.pieces([self.tokenizer.unk_id or 0])[0]
         return [f"{count(self._unknown, unit)} became {token}{f' ({examples})' * bool(examples)}."]
 
-    def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if self._table is None:
-            encoded = self.tokenizer.encode_batch(texts, special=False)
-            return [np.array(ids, self.dtype) for ids in encoded]
-        if self._normalizer:
-            lower = self._normalizer.normalize_str
-            texts = [text.lower() if text.isascii() else lower(text) for text in texts]
-        if self._bytes:
-            return [self._table[np.frombuffer(text.encode(), np.uint8)] for text in texts]
-        return [self._table[vocabulary.code_points(text)] for text in texts]
+    def _by_library(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encoded = self.tokenizer.encode_batch(texts, special=False)
+        return [np.array(ids, self.dtype) for ids in encoded]
 
     def _count_unknown(self, texts: Sequence[str], encoded: list[np.ndarray]) -> None:
         unknown = self.tokenizer.unk_id
@@ -118,27 +114,3 @@ def _take(items: Iterator[tuple[str, int, bool]]) -> list[tuple[str, int, bool]]
         if size >= BATCH:
             break
     return batch
-
-
-def _lookup_table(tokenizer: Tokenizer, dtype: np.dtype) -> np.ndarray | None:
-    """The id of each code point or byte, if this is our character or byte tokenizer."""
-    if not tokenizer.backend.encode_special_tokens:
-        return None
-
-    def design(pipeline: dict) -> list:
-        model = pipeline["model"] | {"vocab": None}
-        return [model, *(pipeline[key] for key in ("normalizer", "pre_tokenizer", "added_tokens"))]
-
-    pipeline = json.loads(tokenizer.backend.to_str())
-    vocab, lowercase = pipeline["model"]["vocab"], pipeline["normalizer"] is not None
-    kind = "byte" if pipeline["pre_tokenizer"] else "char"
-    ours = vocabulary.build(kind, [], "lm", 0, lowercase)
-    if design(pipeline) != design(json.loads(ours.to_str())):
-        return None
-    if kind == "byte":
-        return np.array([vocab[symbol] for symbol in vocabulary.byte_symbols()], dtype)
-    table = np.full(0x110000, vocab[vocabulary.UNK], dtype)
-    for token, i in vocab.items():
-        if len(token) == 1:
-            table[ord(token)] = i
-    return table

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxformer.config import DataConfig
 from jaxformer.data import columns, delimited
@@ -18,10 +18,11 @@ from jaxformer.data.notes import Notes
 from jaxformer.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")
-# The layout of a file is decided from this many of its first rows.
-_SAMPLE = 1000
+# The layout of a file is decided from its first rows, up to this many or this much text.
+_SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 16 << 20
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+T = TypeVar("T")
 Records = Iterator[tuple[int, Any]]
 
 
@@ -38,7 +39,7 @@ def read_table(path: Path, roles: Iterable[str], config: DataConfig, notes: Note
             rows = _from_records(_parquet(stream, path), wanted, path, notes)
         else:
             lines = read_lines(stream, path, config.encoding)
-            head = list(itertools.islice(lines, _SAMPLE))
+            head = _first(lines)
             lines = itertools.chain(head, lines)
             first = next((line.strip() for line in head if line.strip()), "")
             if suffix(path) in (".jsonl", ".ndjson", ".json") or re.match(r'{\s*".*}$', first):
@@ -50,6 +51,15 @@ def read_table(path: Path, roles: Iterable[str], config: DataConfig, notes: Note
                 yield line, cells
             else:
                 notes.skip(f"with no {list(wanted)[cells.index('')]}", path.name, line)
+
+
+def _first(items: Iterator[T]) -> list[T]:
+    taken, size = [], 0
+    for item in itertools.islice(items, _SAMPLE_ROWS):
+        taken.append(item)
+        if (size := size + len(str(item))) > _SAMPLE_SIZE:
+            break
+    return taken
 
 
 def _from_delimited(
@@ -68,7 +78,7 @@ def _from_delimited(
     if delimiter is None:
         delimiter = _find_delimiter(head, tab_width, wanted, path)
     rows = delimited.split_rows(lines, delimited.named_delimiter(delimiter), tab_width)
-    sample = list(itertools.islice(rows, _SAMPLE))
+    sample = _first(rows)
     if not sample:
         return
     at, guessed = columns.find_header([cells for _, cells in sample], wanted, config.header)
@@ -102,23 +112,24 @@ def _from_delimited(
 def _find_delimiter(head: list[str], tab_width: int, wanted: columns.Wanted, path: Path) -> str:
     """The one that reveals a header, or else splits the most rows alike."""
 
+    own = "," if suffix(path) == ".csv" else "\t"
+
     def merit(delimiter: str) -> tuple[bool, float]:
         rows = [cells for _, cells in delimited.split_rows(head, delimiter, tab_width)]
         header = columns.named_header(rows, wanted)
+        if header is not None and len(rows[header]) == 1:  # It shows under any delimiter.
+            return delimiter == own, 0
         share = delimited.usual_width(rows)[1] / max(1, len(rows))
-        if header is not None and len(rows[header]) == 1 and delimiter != own:
-            return False, 0  # A lone column's name shows under any delimiter.
+        if share <= 0.5:
+            return header is not None, 0.1 * (delimiter == own)
         # Prose is full of commas, and has few tabs.
-        return header is not None, (share > 0.5) * (share + 0.4 * (delimiter == "\t"))
+        return header is not None, share + 0.4 * (delimiter == "\t")
 
-    own = "," if suffix(path) == ".csv" else "\t"
-    return max(
-        (*delimited.DELIMITERS, own), key=lambda d: (*merit(d), d == own and not merit(d)[1])
-    )
+    return max(delimited.DELIMITERS, key=merit)
 
 
 def _json(lines: Iterable[str], first: str, path: Path) -> Records:
-    whole = suffix(path) == ".json" and first.startswith("[")
+    whole = re.match(r"\[\s*(\{|$|\[)", first)  # One array of records, not a record a line.
     for number, line in enumerate(["\n".join(lines)] if whole else lines, 1):
         if not line.strip():
             continue
@@ -145,7 +156,7 @@ def _parquet(stream: Any, path: Path) -> Records:
             shutil.copyfileobj(stream, unpacked)
             stream = unpacked
         try:
-            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=_SAMPLE)
+            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=256)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
         except (pyarrow.ArrowException, OSError) as error:
             raise InputError(f"{path} is not a whole Parquet file ({error}).") from None
@@ -155,7 +166,7 @@ def _from_records(
     records: Records, wanted: columns.Wanted, path: Path, notes: Notes
 ) -> Iterator[Row]:
     flat = ((line, _fields(record)) for line, record in records)
-    sample = list(itertools.islice(flat, _SAMPLE))
+    sample = _first(flat)
     if not sample:
         return
     keys = list(dict.fromkeys(key for _, fields in sample for key in fields))

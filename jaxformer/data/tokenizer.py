@@ -171,7 +171,7 @@ class Tokenizer:
     def _token_names(self) -> dict[str, str]:
         ids = {role: getattr(self, f"{role}_id") for role in tokenizer_files.USUAL_NAMES}
         return {
-            f"{role}_token": self.backend.id_to_token(i)
+            f"{role}_token": str(self.backend.id_to_token(i))
             for role, i in ids.items()
             if i in self._special
         }

@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 from etils import epath
 
-from jaxformer.data import hub_files
+from jaxformer.data import hub_files, marian
 from jaxformer.errors import InputError
 
 FILES = (
@@ -20,6 +20,7 @@ FILES = (
     "vocab.txt",
     "vocab.json",
     "merges.txt",
+    "source.spm",
 )
 # Our key in tokenizer_config.json. transformers' own keys cannot hold every id that we keep.
 IDS_KEY = "jaxformer_ids"
@@ -69,7 +70,11 @@ def _json(path: epath.Path) -> dict[str, Any]:
 
 
 def _from_vocabulary(folder: epath.Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    """The pipelines of BERT, GPT-2 and BART, for folders that predate tokenizer.json."""
+    """The pipelines of Marian, BERT, GPT-2 and BART, for folders without a tokenizer.json."""
+    if (folder / "source.spm").exists():
+        if settings.get("separate_vocabs"):
+            raise ValueError("its two languages have separate vocabularies")
+        return marian.build((folder / "source.spm").read_bytes(), _json(folder / "vocab.json"))
     if (folder / "vocab.txt").exists():
         wordpiece = tokenizers.BertWordPieceTokenizer(
             str(folder / "vocab.txt"),
