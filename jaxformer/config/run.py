@@ -82,8 +82,12 @@ class RuntimeConfig:
 
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     kernel: Literal["auto", "reference", "blockwise", "cudnn", "splash"] = "auto"
-    scan: bool = True
+    scan: bool | None = None
     remat: bool = False
+
+    def scans(self, layers: int) -> bool:
+        """Unrolled layers run faster, and scanned ones compile in constant time."""
+        return layers > 6 if self.scan is None else self.scan
 
 
 @section

@@ -152,9 +152,10 @@ class Stack(nn.Module):
             )
             return x, seen.get(COLLECTION)
 
+        scan = self.runtime.scans(self.config.layers) and isinstance(weights, Mapping)
         if self.runtime.remat:
-            layer = jax.checkpoint(layer, prevent_cse=not self.runtime.scan)
-        if self.runtime.scan and isinstance(weights, Mapping):
+            layer = jax.checkpoint(layer, prevent_cse=not scan)
+        if scan:
             x, seen = jax.lax.scan(layer, x, (weights, keys))
         else:
             each = []
