@@ -2,12 +2,13 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxformer.nn.kernels.job import Job
-from jaxformer.nn.kernels.shards import is_local, is_ours, on_each_device
+from jaxformer.nn.kernels.shards import Kernel, is_local, is_ours, on_each_device
 from jaxformer.nn.kernels.tiles import pad_to, tiling
 from jaxformer.nn.masks import Mask
 
@@ -36,9 +37,32 @@ def attention(
     interpret: bool = False,
 ) -> jax.Array:
     """As `dot_product_attention`. With `interpret`, the same kernel runs slowly on any device."""
-    kernel = functools.partial(_attend, interpret=interpret)
+    kernel: Kernel = functools.partial(_attend, interpret=interpret)
+    if query.dtype == jnp.bfloat16:
+        kernel = _at_default_precision(kernel)
     scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)
     return on_each_device(kernel, scaled, key, value, mask)
+
+
+def _at_default_precision(kernel: Kernel) -> Kernel:
+    """Splash does not compile for bfloat16 under a user's higher default matmul precision."""
+    default = functools.partial(jax.default_matmul_precision, "default")
+
+    @jax.custom_vjp
+    def run(*inputs: Any) -> jax.Array:
+        with default():
+            return kernel(*inputs)
+
+    def forward(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask) -> Any:
+        with default():
+            return jax.vjp(lambda q, k, v: kernel(q, k, v, mask), query, key, value)
+
+    def backward(pull: Any, d_output: jax.Array) -> Any:
+        with default():
+            return *pull(d_output), None
+
+    run.defvjp(forward, backward)
+    return run
 
 
 def _attend(

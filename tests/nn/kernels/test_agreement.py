@@ -153,3 +153,9 @@ def test_sharded_over_rows_and_heads_with_one_key_head():
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, "-c", SHARDED], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("kernel", ["blockwise", "splash"], indirect=True)
+def test_gradients_in_bfloat16(kernel, arrays, masks, agree):
+    inputs = arrays(101, dtype="bfloat16")
+    compare(agree, (kernel[0], "bfloat16"), inputs, masks("causal padding", 101))
