@@ -1,0 +1,83 @@
+"""`jaxformer export`: hands a model to other tools."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+from jaxformer.cli.common import Model, Plugins, printable, start
+from jaxformer.errors import InputError
+
+
+class Format(enum.StrEnum):
+    hf = "hf"
+    stablehlo = "stablehlo"
+
+
+def command(
+    model: Model,
+    format: Annotated[
+        Format,
+        typer.Option(
+            case_sensitive=False,
+            help="hf: a folder for transformers. stablehlo: a program for any JAX process.",
+        ),
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    max_len: Annotated[
+        int | None, typer.Option(min=1, help="stablehlo: the most tokens in an input.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="stablehlo: the most tokens in an output.")
+    ] = None,
+    beam_size: Annotated[
+        int | None, typer.Option(min=1, help="stablehlo: beams; a translation run's by default.")
+    ] = None,
+    prefix: Annotated[
+        str | None, typer.Option(help="stablehlo: text before each input; the run's by default.")
+    ] = None,
+    plugins: Plugins = None,
+) -> None:
+    """Write a model for transformers, or as a compiled program."""
+    fixed = {
+        "--max-len": max_len,
+        "--max-new-tokens": max_new_tokens,
+        "--beam-size": beam_size,
+        "--prefix": prefix,
+    }
+    given = [flag for flag, value in fixed.items() if value is not None]
+    if format is Format.hf and given:
+        raise InputError(f"Only --format stablehlo takes {', '.join(given)}. Leave it out.")
+    start(plugins)
+    from jaxformer import api
+    from jaxformer.hub.exporting import check_empty, export_hf
+
+    folder = check_empty(out)
+    loaded = api.load(model)
+    parts = loaded.model, loaded.variables, loaded.tokenizer, loaded.labels
+    run, length_penalty = loaded.config, 1.0
+    if run is not None and run.task == "translation":
+        beam_size = beam_size or run.decoding.beam_size
+        length_penalty = run.decoding.length_penalty
+    if prefix is None:
+        prefix = run.data.prefix if run is not None else ""
+
+    if format is Format.hf:
+        name = export_hf(folder, *parts, beam_size=beam_size or 1, length_penalty=length_penalty)
+        print(printable(f"Wrote a {name} to {out}."))
+        if prefix:
+            print(printable(f"It was trained with {prefix!r} before each input."))
+        return
+
+    from jaxformer.hub.stablehlo import export_stablehlo
+
+    export_stablehlo(
+        folder,
+        *parts,
+        max_len=max_len,
+        max_new_tokens=max_new_tokens,
+        beam_size=beam_size,
+        length_penalty=length_penalty,
+        prefix=prefix,
+    )
+    print(printable(f"Wrote a StableHLO program to {out}."))

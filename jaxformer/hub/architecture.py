@@ -1,0 +1,119 @@
+"""From a Hugging Face config.json to one of our models, without weights."""
+
+import contextlib
+import json
+from collections.abc import Container
+from pathlib import Path
+
+from jaxformer.config import ModelConfig, RuntimeConfig, from_dict
+from jaxformer.data.hub_files import resolve
+from jaxformer.errors import InputError
+from jaxformer.hub.checkpoint import INDEX, Checkpoint, Source, read_json
+from jaxformer.hub.families import FAMILIES
+from jaxformer.hub.family import Family, Json, unsupported
+from jaxformer.models import Classifier, Model
+
+Labels = list[str] | None
+
+# Where null means something other than the default.
+_NULLABLE = ("num_key_value_heads", "sliding_window")
+
+
+def read_architecture(source: Source) -> tuple[Model, Labels]:
+    """The model of a hub name, folder or config.json, and its classes' names if it has any."""
+    path = Path(source).expanduser()
+    if path.suffix == ".json" and not path.exists():
+        raise InputError(f"There is no file {source}. Check the path.")
+    path = path if path.is_file() else find_config(source)
+    settings, stored = read_json(path), None
+    family = find_family(settings, source)
+    if path.name == "config.json":
+        # The tensors' names, if at hand, settle what config.json leaves open: is there a pooler?
+        with contextlib.suppress(InputError, FileNotFoundError):
+            stored = Checkpoint(path.parent, family.prefix)
+    return build(family, settings, source, stored)
+
+
+def find_config(source: Source) -> Path:
+    """The config.json of a folder or hub name, with the index of shards beside it if any."""
+    path = resolve(source, ["config.json", INDEX]) / "config.json"
+    if not path.exists():
+        raise InputError(
+            f"{source} has no config.json, so it is not a Hugging Face model. Give the folder "
+            "that `save_pretrained` wrote; for an adapter, merge it into its base model first."
+        )
+    return path
+
+
+def find_family(settings: Json, source: Source) -> Family:
+    """The family that a config.json belongs to."""
+    kind = settings.get("model_type")
+    if any(str(name).startswith("AutoModel") for name in settings.get("auto_map") or ()):
+        raise InputError(
+            f"{source} is defined by code of its own (auto_map in config.json), which is never "
+            f"run. The supported model types are {', '.join(FAMILIES)}."
+        )
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        found = "no model_type" if kind is None else f"the unsupported model_type {kind!r}"
+        raise InputError(f"{source} has {found}. Supported: {', '.join(FAMILIES)}.")
+    return FAMILIES[kind]
+
+
+def build(
+    family: Family,
+    settings: Json,
+    source: Source,
+    stored: Container[str] | None = None,
+    runtime: RuntimeConfig | None = None,
+) -> tuple[Model, Labels]:
+    """The model that `settings` describe. `stored` holds the names of its tensors, if known."""
+    try:
+        config = from_dict(ModelConfig, family.read(_complete(family, settings), stored))
+        kind = _model_class(family, settings, stored)
+        labels = _labels(settings) if kind is Classifier else None
+    except InputError as error:
+        raise InputError(f"The config of {source} cannot be used: {error}") from None
+    sizes = [len(labels)] if labels else []
+    return kind(config, *sizes, runtime or RuntimeConfig()), labels
+
+
+def _complete(family: Family, settings: Json) -> Json:
+    """`settings` with the defaults filled in, once nothing in them is beyond us."""
+    given = {key: value for key, value in settings.items() if value is not None or key in _NULLABLE}
+    given |= {key: given[alias] for alias, key in family.aliases.items() if alias in given}
+    for key, only in (family.fixed | {"per_layer_config": {}}).items():
+        if given.get(key) not in (None, only):
+            raise unsupported(key, given[key], json.dumps(only))
+    for key, default in family.defaults.items():
+        value = given.get(key)
+        if value is None:
+            continue
+        if isinstance(default, bool | str):
+            wanted, fits = f"like {json.dumps(default)}", type(value) is type(default)
+        elif isinstance(default, float):
+            wanted, fits = "a number", type(value) in (int, float)
+        else:
+            least = 0 if "window" in key else 1
+            wanted, fits = f"a whole number from {least}", type(value) is int and value >= least
+        if not fits:
+            raise InputError(f"{key} should be {wanted}, not {json.dumps(value)}.")
+    return family.defaults | given
+
+
+def _model_class(family: Family, settings: Json, stored: Container[str] | None) -> type:
+    known = {name.lower(): kind for name, kind in family.architectures.items()}
+    if not settings.get("architectures"):
+        classifies = Classifier in known.values() and "classifier.weight" in (stored or ())
+        return Classifier if classifies else next(iter(known.values()))
+    name = str(settings["architectures"][0])
+    if name.lower() not in known:
+        raise unsupported("architectures", [name], ", ".join(family.architectures))
+    return known[name.lower()]
+
+
+def _labels(settings: Json) -> list[str]:
+    count = settings.get("num_labels") or settings.get("_num_labels") or 2
+    names = settings.get("id2label") or {str(i): f"LABEL_{i}" for i in range(count)}
+    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
+        raise InputError("id2label should name each class, numbered from 0.")
+    return [str(names[str(i)]) for i in range(len(names))]

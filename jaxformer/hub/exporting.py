@@ -1,0 +1,244 @@
+"""Writes a model as a folder that transformers loads."""
+
+import dataclasses
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from jaxformer.data import Tokenizer
+from jaxformer.errors import InputError
+from jaxformer.hub.architecture import build
+from jaxformer.hub.checkpoint import WEIGHTS, read_json
+from jaxformer.hub.families import FAMILIES
+from jaxformer.hub.family import Family, Json
+from jaxformer.hub.layout import flatten, leaves
+from jaxformer.hub.rewrites import Params, can_rewrite, differences, rewrite
+from jaxformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq, param_shapes
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class _Fit:
+    """A family's nearest model to ours, the switches that differ, and those beyond rewriting."""
+
+    family: Family
+    settings: Json
+    target: Model
+    changes: dict[str, tuple[Any, Any]]
+    obstacles: list[str]
+
+
+def export_hf(
+    folder: str | os.PathLike[str],
+    model: Model,
+    variables: Any,
+    tokenizer: Tokenizer | None = None,
+    labels: Sequence[str] | None = None,
+    *,
+    beam_size: int = 1,
+    length_penalty: float = 1.0,
+) -> str:
+    """Writes a folder in which transformers finds the same outputs. Returns its class there.
+
+    `beam_size` and `length_penalty` become the defaults of transformers' `generate`.
+    """
+    folder = check_empty(folder)
+    fit = _choose(model, tokenizer, labels)
+    params = rewrite(_host_params(model, variables), model, fit.target)
+    tensors = _tensors(fit.family, fit.target, params)
+    ids = _special_ids(model, tokenizer)
+    files = {"config.json": fit.settings | ids | {"dtype": "float32"}}
+    if isinstance(model, LanguageModel | Seq2Seq):
+        search = {"num_beams": beam_size, "length_penalty": length_penalty} if beam_size > 1 else {}
+        files["generation_config.json"] = ids | search | _generation(model, tokenizer)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    # A failed write leaves the folder empty, so the same command can run again.
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        staging = Path(name)
+        for file, values in files.items():
+            _write_json(staging / file, values)
+        try:
+            safetensors.numpy.save_file(tensors, staging / WEIGHTS, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Could not write the weights to {folder}: {error}") from None
+        shutil.copymode(staging / "config.json", staging / WEIGHTS)  # It is written owner-only.
+        if tokenizer is not None:
+            _save_tokenizer(staging, tokenizer, model)
+        for path in list(staging.iterdir()):
+            path.rename(folder / path.name)
+    _notices(fit, model, tokenizer)
+    return fit.settings["architectures"][0]
+
+
+def check_empty(folder: str | os.PathLike[str]) -> Path:
+    """`folder` as a path, unless writing there could overwrite something."""
+    if "://" in os.fspath(folder):
+        raise InputError(f"{folder} is not a local folder. Export to one, and then copy it.")
+    path = Path(folder).expanduser()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{folder} exists and is not an empty folder. Choose another.")
+    return path
+
+
+def _choose(model: Model, tokenizer: Tokenizer | None, labels: Sequence[str] | None) -> _Fit:
+    """The family that holds the model with the fewest rewrites."""
+    if isinstance(model, Classifier) and labels is not None and len(labels) != model.num_classes:
+        raise InputError(f"The model has {model.num_classes} classes, but {len(labels)} labels.")
+    fits = [
+        _fit(family, model, labels)
+        for family in FAMILIES.values()
+        if type(model) in family.architectures.values()
+    ]
+    if not fits:
+        raise InputError(
+            f"Only jaxformer's own model classes can be exported, not {type(model).__name__}."
+        )
+    best = min(
+        fits,
+        key=lambda fit: (len(fit.obstacles), _loses_tokenizer(fit, tokenizer), len(fit.changes)),
+    )
+    if best.obstacles:
+        needs = "; ".join(
+            "model.{}={}, not {}".format(key, *map(_spelled, reversed(best.changes[key])))
+            for key in best.obstacles
+        )
+        raise InputError(
+            f"No Hugging Face family computes what this model does. The nearest, "
+            f"{best.family.title}, needs {needs}. Train with those settings, or use "
+            "--format stablehlo, which takes any architecture."
+        )
+    return best
+
+
+def _fit(family: Family, model: Model, labels: Sequence[str] | None) -> _Fit:
+    """Writes the family's config and reads it back: whatever changed, it could not express."""
+    config = model.config
+    if not family.any_heads and any(config.width % c.heads for c in (config, config.for_decoder())):
+        config = config.replace(heads=1, kv_heads=None, decoder_heads=None)
+    name = next(name for name, kind in family.architectures.items() if kind is type(model))
+    settings = {"architectures": [name], "model_type": family.model_type, **family.write(config)}
+    if isinstance(model, Classifier):
+        names = [f"LABEL_{i}" for i in range(model.num_classes)] if labels is None else labels
+        settings["id2label"] = {str(i): str(label) for i, label in enumerate(names)}
+        settings["label2id"] = {str(label): i for i, label in enumerate(names)}
+    target, _ = build(family, settings, family.title)
+    if isinstance(model, Encoder):
+        target = target.clone(config=target.config.replace(pooler=config.pooler))
+    changes = differences(model, target)
+    obstacles = [key for key, values in changes.items() if not can_rewrite(model, key, *values)]
+    # These follow from another switch unless they were set, and then that one is the cause.
+    for key, cause in (("final_norm", "norm_placement"), ("ffn_width", "ffn")):
+        if key in obstacles and cause in obstacles and getattr(config, key) is None:
+            obstacles.remove(key)
+    return _Fit(family, settings, target, changes, obstacles)
+
+
+def _spelled(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _loses_tokenizer(fit: _Fit, tokenizer: Tokenizer | None) -> bool:
+    """Beside a Qwen2, `AutoTokenizer` builds Qwen's pipeline, whatever tokenizer.json says."""
+    if tokenizer is None or fit.family.model_type != "qwen2":
+        return False
+    composes = isinstance(tokenizer.backend.normalizer, tokenizers.normalizers.NFC)
+    return not (composes and tokenizer.backend.token_to_id("<|im_start|>") is not None)
+
+
+def _host_params(model: Model, variables: Any) -> Params:
+    given = flatten(variables["params"]) if "params" in variables else {}
+    shapes = {path: leaf.shape for path, leaf in flatten(param_shapes(model)).items()}
+    for path in sorted(shapes.keys() | given.keys()):
+        if getattr(given.get(path), "shape", None) != shapes.get(path):
+            raise InputError(
+                f"The variables do not fit the model at params/{path}. Pass them as `model.init` "
+                'returns them: {"params": ...}.'
+            )
+    return {path: np.asarray(jax.device_get(x), np.float32) for path, x in given.items()}
+
+
+def _tensors(family: Family, model: Model, params: Params) -> dict[str, np.ndarray]:
+    table, tensors = family.table(model.config), {}
+    for leaf in leaves(model, table):
+        for name, view in zip(leaf.names, leaf.views(params.pop(leaf.path)), strict=True):
+            if name not in tensors:
+                tensors[name] = np.zeros(leaf.stored_shape, np.float32)
+            tensors[name][leaf.region] = view
+    if family.shared and not model.config.decoder_vocab_size:
+        sides = [f"{table[side]}.weight" for side in ("embedding", "target_embedding")]
+        tensors[f"{family.shared}.weight"] = shared = tensors.pop(sides[0])
+        if not model.config.tie_embeddings and family.model_type != "t5":
+            # In transformers 5 an untied head unties the encoder's and the decoder's tables too.
+            tensors |= dict.fromkeys(sides, shared)
+    if isinstance(model, Encoder):
+        return {name.removeprefix(family.prefix): value for name, value in tensors.items()}
+    return tensors
+
+
+def _special_ids(model: Model, tokenizer: Tokenizer | None) -> Json:
+    """Spelled out even where there is none, since each family has defaults of its own."""
+    stops = list(tokenizer.stop_ids) if tokenizer else []
+    ids = {
+        "pad_token_id": tokenizer.pad_id if tokenizer else 0 if type(model) is Seq2Seq else None,
+        "bos_token_id": tokenizer.bos_id if tokenizer else None,
+        "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
+    }
+    if isinstance(model, Seq2Seq):
+        ids["decoder_start_token_id"] = tokenizer.start_id if tokenizer else 0
+    return ids
+
+
+def _generation(model: Model, tokenizer: Tokenizer | None) -> Json:
+    settings: Json = {}
+    if isinstance(model, Seq2Seq):
+        settings["max_length"] = model.config.max_len  # The default stops after 20 tokens.
+        if tokenizer and len(tokenizer.forced_ids) > 1:
+            raise InputError("transformers can force only one token after the decoder's start.")
+        if tokenizer and tokenizer.forced_ids:
+            settings["forced_bos_token_id"] = tokenizer.forced_ids[0]
+    if tokenizer and tokenizer.banned_ids:
+        settings["suppress_tokens"] = list(tokenizer.banned_ids)
+    return settings
+
+
+def _save_tokenizer(folder: Path, tokenizer: Tokenizer, model: Model) -> None:
+    tokenizer.save(folder)
+    types = ["token_type_ids"] if model.config.token_types else []
+    path = folder / "tokenizer_config.json"
+    more = {
+        "model_max_length": model.config.max_len,
+        "model_input_names": ["input_ids", *types, "attention_mask"],
+    }
+    _write_json(path, read_json(path) | more)
+
+
+def _write_json(path: Path, values: Json) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
+
+
+def _notices(fit: _Fit, model: Model, tokenizer: Tokenizer | None) -> None:
+    if fit.changes:
+        logger.info(
+            "To fit %s, these were folded into the weights, with the same outputs: %s.",
+            fit.family.title,
+            ", ".join(f"model.{key}" for key in fit.changes),
+        )
+    if "position" in fit.changes:
+        logger.info("The exported model reads at most %d tokens.", model.config.max_len)
+    if _loses_tokenizer(fit, tokenizer):
+        logger.warning(
+            "Load this folder's tokenizer with PreTrainedTokenizerFast.from_pretrained: beside a "
+            "Qwen2 model, AutoTokenizer would cut text by Qwen's rules."
+        )

@@ -1,0 +1,175 @@
+"""Loads a Hugging Face checkpoint into our block."""
+
+import logging
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from jaxformer.config import ModelConfig, RuntimeConfig
+from jaxformer.data import Tokenizer, tokenizer_files
+from jaxformer.data.hub_files import resolve
+from jaxformer.errors import InputError
+from jaxformer.hub import marian_tokenizer
+from jaxformer.hub.architecture import Labels, build, find_config, find_family
+from jaxformer.hub.checkpoint import Checkpoint, Source, fetch_weights, read_json
+from jaxformer.hub.family import Family, Table
+from jaxformer.hub.layout import Leaf, leaves, sinusoids
+from jaxformer.models import LanguageModel, Model, Seq2Seq
+
+logger = logging.getLogger(__name__)
+
+# What tokenizer.json replaces.
+_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "source.spm")
+
+
+def import_model(
+    source: Source, runtime: RuntimeConfig | None = None
+) -> tuple[Model, Any, Tokenizer | None, Labels]:
+    """The model, float32 variables, tokenizer and class names in a folder or hub repository."""
+    path = find_config(source)
+    settings = read_json(path)
+    family = find_family(settings, source)
+    if settings.get("quantization_config"):
+        raise InputError(
+            f"{source} is quantised (quantization_config in config.json), which is not "
+            "supported. Use the model's float32, bfloat16 or float16 checkpoint."
+        )
+    build(family, settings, source)  # An unsupported option is refused before the download.
+    fetch_weights(source, path.parent)
+    checkpoint = Checkpoint(path.parent, family.prefix)
+    model, labels = build(family, settings, source, checkpoint, runtime)
+
+    table, spare = family.table(model.config), []
+    if isinstance(model, LanguageModel | Seq2Seq):
+        config, table, spare = _token_tables(family, model.config, checkpoint)
+        model = model.clone(config=config)
+    if model.config.position == "sinusoidal":
+        spare += _stored_sinusoids(model.config, checkpoint)
+    wanted = leaves(model, table)
+    _check_tensors(wanted, spare, family, checkpoint, source)
+    tokenizer = _load_tokenizer(source)
+    problem = settings.get("problem_type") or "single_label_classification"
+    if labels and (len(labels) == 1 or problem != "single_label_classification"):
+        logger.warning(
+            "%s was not trained to choose one class, so a softmax over its outputs means "
+            "nothing. Read the logits from model.apply.",
+            source,
+        )
+
+    # A leaf exists twice on its way to the device, so the largest go while there is most room.
+    wanted.sort(key=lambda leaf: -math.prod(leaf.shape))
+    params = {leaf.path: _read(leaf, checkpoint) for leaf in wanted}
+    return model, {"params": traverse_util.unflatten_dict(params, sep="/")}, tokenizer, labels
+
+
+def _read(leaf: Leaf, checkpoint: Checkpoint) -> jax.Array:
+    value = np.empty(leaf.shape, np.float32)
+    for name, view in zip(leaf.names, leaf.views(value), strict=True):
+        checkpoint.read(name, leaf.region, view)
+    return jax.device_put(value).block_until_ready()
+
+
+def _token_tables(
+    family: Family, config: ModelConfig, checkpoint: Checkpoint
+) -> tuple[ModelConfig, Table, list[str]]:
+    """Finds tied tables under whichever names they have, and unties those that differ.
+
+    That is what transformers does. Returns the config, the table, and the names of mere copies.
+    """
+    table = family.table(config)
+    source, head = str(table["embedding"]), str(table["head"])
+    target = str(table.get("target_embedding", source))
+    shared = [family.shared] if family.shared and not config.decoder_vocab_size else []
+    tied = [head] if config.tie_embeddings else []
+    copies = [f"{name}.weight" for name in (source, target, *shared, *tied)]
+
+    def first(*names: str) -> str:
+        return next((name for name in names if f"{name}.weight" in checkpoint), names[0])
+
+    def differ(*names: str) -> bool:
+        tensors = [f"{name}.weight" for name in names]
+        return all(name in checkpoint for name in tensors) and not checkpoint.equal(*tensors)
+
+    if config.decoder_vocab_size:
+        target = first(target, *tied)
+    else:
+        source = first(source, *shared, target, *tied)
+        target = first(target, *shared, source)
+        if differ(source, target):
+            config = config.replace(decoder_vocab_size=config.vocab_size)
+    if tied:
+        head = first(head, *shared, target)
+        config = config.replace(tie_embeddings=not differ(head, target))
+    return config, {**table, "embedding": source, "target_embedding": target, "head": head}, copies
+
+
+def _stored_sinusoids(config: ModelConfig, checkpoint: Checkpoint) -> list[str]:
+    """The names of Marian's position tables, where stored, once they prove to be sinusoids."""
+    names = [name for name in checkpoint if name.endswith("coder.embed_positions.weight")]
+    for name in names:
+        expected = sinusoids(config, config.max_len)
+        stored = np.full_like(expected, np.nan)
+        if checkpoint.shape(name) == expected.shape:
+            checkpoint.read(name, (slice(0, config.max_len),), stored)
+        if not np.allclose(stored, expected, atol=5e-3):  # Room for bfloat16's rounding.
+            raise InputError(
+                f"The tensor {name} does not hold the sinusoids that Marian defines, and other "
+                "positions are not supported in this family."
+            )
+    return names
+
+
+def _check_tensors(
+    wanted: list[Leaf], spare: list[str], family: Family, checkpoint: Checkpoint, source: Source
+) -> None:
+    """Raises unless the checkpoint holds just the tensors that the model needs."""
+    shapes = {name: leaf.stored_shape for leaf in wanted for name in leaf.names}
+    known = set(map(checkpoint.key, [*shapes, *spare]))
+    extra = [name for name in checkpoint if checkpoint.key(name) not in known]
+    unused = [name for name in extra if re.fullmatch(family.unused, checkpoint.key(name))]
+    faults = {
+        "missing": [name for name in shapes if name not in checkpoint],
+        "unexpected": [name for name in extra if name not in unused],
+        "misshapen": [
+            f"{name} is {list(checkpoint.shape(name))} and should be {list(shape)}"
+            for name, shape in shapes.items()
+            if name in checkpoint and checkpoint.shape(name) != shape
+        ],
+    }
+    if found := [f"Tensors {fault}: {_some(names)}." for fault, names in faults.items() if names]:
+        raise InputError(
+            f"The weights of {source} are not the {family.title} that its config.json describes. "
+            f"{' '.join(found)} Use the config and the weights of one checkpoint."
+        )
+    if unused:
+        kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in unused)
+        logger.info("Skipped tensors that the model does not use: %s.", _some(kinds))
+
+
+def _some(names: Iterable[str], limit: int = 4) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
+    return ", ".join(ordered[:limit]) + more
+
+
+def _load_tokenizer(source: Source) -> Tokenizer | None:
+    folder: Path = resolve(source, set(tokenizer_files.FILES) - set(_VOCABULARIES))
+    if not (folder / "tokenizer.json").exists():
+        folder = resolve(source, _VOCABULARIES)
+    if any((folder / name).exists() for name in ("tokenizer.json", "vocab.txt", "merges.txt")):
+        return Tokenizer.load(folder)
+    if (folder / "source.spm").exists():
+        return marian_tokenizer.load(folder)
+    if (folder / "tokenizer_config.json").exists():
+        logger.warning(
+            "%s has no tokenizer.json, so the model takes ids and not text. To add one, load the "
+            "tokenizer in transformers and call `save_pretrained`.",
+            source,
+        )
+    return None
