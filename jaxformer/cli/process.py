@@ -1,5 +1,46 @@
-"""Settings for a process that is ours alone. The library changes none of them."""
+"""Settings for a process that is ours alone. The library itself changes none of them.
+
+Each is only a default: an environment variable that the user has set wins.
+"""
+
+import glob
+import importlib.util
+import logging
+import os
+import sys
+
+logger = logging.getLogger(__name__)
 
 
 def configure(training: bool) -> None:
     """Prepares this process for JAX."""
+    if "jax" in sys.modules:
+        return
+    from jaxformer.data.cache import cache_dir
+
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    if importlib.util.find_spec("libtpu") and not glob.glob("/dev/accel*") + glob.glob(
+        "/dev/vfio/*[0-9]"
+    ):
+        # With no TPU attached, libtpu would ask a cloud's metadata server where one is.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    if training:
+        from jaxformer.training import cpu
+
+        cpu.keep_freed_memory()
+
+
+def warn_of_idle_gpu() -> None:
+    """Says so if the machine has an NVIDIA card and JAX is about to use the CPU instead."""
+    import jax
+
+    on_purpose = os.environ.get("JAX_PLATFORMS") or os.environ.get("CUDA_VISIBLE_DEVICES") in (
+        "",
+        "-1",
+    )
+    if glob.glob("/dev/nvidia[0-9]*") and not on_purpose and jax.default_backend() == "cpu":
+        logger.warning(
+            "This machine has an NVIDIA GPU that JAX cannot use, so this runs on the CPU. "
+            'Install the cuda extra, as in pip install ".[cuda]", and check the driver.'
+        )

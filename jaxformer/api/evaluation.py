@@ -1,0 +1,54 @@
+"""`evaluate`."""
+
+import logging
+import os
+from typing import Any
+
+import jax
+
+from jaxformer.config.files import Overrides, parse_overrides
+from jaxformer.data import prepare
+from jaxformer.errors import InputError
+from jaxformer.models import Encoder
+from jaxformer.tasks import TASKS
+from jaxformer.training import files
+from jaxformer.training.mesh import Feeder, build_mesh, sharded_params, shardings
+from jaxformer.training.sources import is_run, read_model
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, dict[str, Any]]:
+    """The task's metrics over each whole split, as {"valid": {...}, "test": {...}}.
+
+    By default, the run's own splits. With "data.valid=FILE" or "data.test=FILE", only those.
+    """
+    changes = parse_overrides(overrides)
+    splits = [name for name in ("valid", "test") if changes.get(f"data.{name}")]
+    if splits:  # New files are scored alone, so the training data may be long gone.
+        changes = {"data.train": None} | changes
+    if not is_run(model) and "train.batch_size" not in changes:
+        changes["train.batch_size"] = jax.device_count()
+    stored = read_model(model, changes)
+    config = stored.config
+    if isinstance(stored.model, Encoder):
+        raise InputError(f"{model} has no head to evaluate. Fine-tune it with init_from first.")
+    if stored.tokenizer is None:
+        raise InputError(f"{model} has no tokenizer, so it cannot read text.")
+    if not (config.data.train or config.data.valid or config.data.test):
+        raise InputError(f"{model} has no data of its own. Give data.test=FILE.")
+
+    corpus = prepare(
+        config.task,
+        config.data,
+        config.length,
+        tokenizer=stored.tokenizer,
+        labels=stored.labels,
+        splits=splits or ("valid", "test"),
+    )
+    for note in corpus.notes:
+        logger.warning("%s", note)
+    task, mesh = TASKS[config.task](config, corpus), build_mesh(config.mesh)
+    params = jax.device_put(stored.params, shardings(sharded_params(task.model, mesh)))
+    with jax.set_mesh(mesh):
+        return files.finite({s: task.evaluate(params, s, Feeder(mesh)) for s in corpus.splits})

@@ -1,0 +1,115 @@
+"""`load` and `save`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.core import unfreeze
+
+from jaxformer.api.loaded import LoadedModel
+from jaxformer.config import RunConfig
+from jaxformer.config.files import Overrides, parse_overrides
+from jaxformer.config.registry import plugin_hashes
+from jaxformer.data import Tokenizer
+from jaxformer.errors import InputError
+from jaxformer.models import Classifier, Model, param_shapes
+from jaxformer.tasks import task_name
+from jaxformer.training import files
+from jaxformer.training.checkpoints import Checkpoints, saved_steps
+from jaxformer.training.folder import Manifest, RunFolder, differences, identity
+from jaxformer.training.sources import check_same_shapes, is_run, read_architecture, read_model
+
+
+def load(source: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedModel:
+    """A run, a Hugging Face folder or a hub name, ready to use. No code from it is run.
+
+    overrides: settings such as "runtime.precision=float32", or "mesh.tensor=4" to shard it.
+    """
+    stored = read_model(source, parse_overrides(overrides))
+    config = stored.config if overrides or is_run(source) else None
+    variables = {"params": stored.params}
+    return LoadedModel(stored.model, variables, stored.tokenizer, stored.labels, config)
+
+
+def save(
+    folder: str | os.PathLike[str],
+    model: Model,
+    variables: Any,
+    tokenizer: Tokenizer | None = None,
+    *,
+    labels: Sequence[str] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Stores a model from your own loop so that `load` and every command can read it.
+
+    labels: a classifier's class names. overwrite: replace the weights that an earlier `save` of
+    the same model left there; the old ones go only once the new are whole.
+    """
+    if not isinstance(model, Model):
+        raise InputError(
+            f"Only jaxformer's own model classes can be saved, not {type(model).__name__}. "
+            "Put your changes in a registered variant."
+        )
+    if "params" not in variables:
+        raise InputError('`variables` is what model.init returns: {"params": ...}.')
+    params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), unfreeze(variables["params"]))
+    check_same_shapes(params, param_shapes(model), "`variables`")
+    if not _all_finite(params):
+        raise InputError("Some weights are NaN or infinite, so nothing was saved.")
+    if tokenizer is not None and tokenizer.vocab_size > model.config.vocab_size:
+        raise InputError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens, but the model only "
+            f"{model.config.vocab_size}. Save the tokenizer that the model was trained with."
+        )
+
+    config = RunConfig(task=task_name(model), model=model.config)  # type: ignore[arg-type]
+    hashes = {f"source of {name}": h for name, h in plugin_hashes(model.config).items()}
+    if tokenizer is not None:
+        hashes["tokenizer"] = tokenizer.fingerprint
+    manifest = Manifest(False, _labels(model, labels), hashes)
+    target = RunFolder(folder)
+    if target.holds_run():
+        _check_replaceable(target, config, manifest, overwrite)
+    else:
+        target.check_vacant()
+    with files.exclusive(target.path):
+        if not target.holds_run():
+            target.create(config, manifest, tokenizer)
+        checkpoints = Checkpoints(target.checkpoints, keep=1)
+        checkpoints.save(
+            max(saved_steps(target.checkpoints), default=-1) + 1, {"params": params}, {}
+        )
+        checkpoints.close()
+
+
+@jax.jit
+def _all_finite(params: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()
+
+
+def _labels(model: Model, labels: Sequence[str] | None) -> list[str] | None:
+    classes = model.num_classes if isinstance(model, Classifier) else 0
+    names = [str(label) for label in (range(classes) if labels is None else labels)]
+    if len(set(names)) != classes or len(names) != classes:
+        raise InputError(f"The model has {classes} classes, so give that many different labels.")
+    return names or None
+
+
+def _check_replaceable(
+    target: RunFolder, config: RunConfig, manifest: Manifest, overwrite: bool
+) -> None:
+    there = target.manifest()
+    if there.trained:
+        raise InputError(f"{target.path} holds a training run. Save to another folder.")
+    old = identity(read_architecture(target.path).config, there.hashes) | {"labels": there.labels}
+    new = identity(config, manifest.hashes) | {"labels": manifest.labels}
+    if changed := differences(old, new):
+        raise InputError(
+            f"{target.path} holds a different model:{changed}\nSave to another folder."
+        )
+    if saved_steps(target.checkpoints) and not overwrite:
+        raise InputError(
+            f"{target.path} already holds weights. Pass overwrite=True to replace them."
+        )

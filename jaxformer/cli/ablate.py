@@ -1,0 +1,52 @@
+"""`jaxformer ablate`."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from jaxformer.cli import hosts
+from jaxformer.cli.common import Json, Plugins, console, print_json, printable, start
+
+
+def command(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[STUDY] [KEY=VALUE]...",
+            help="A YAML file or a study preset, then changes to it or to its base run.",
+        ),
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The study's folder. [default: runs/NAME]")
+    ] = None,
+    plugin: Plugins = None,
+    as_json: Json = False,
+    distributed: hosts.Distributed = False,
+    coordinator: hosts.Coordinator = None,
+    num_processes: hosts.Processes = None,
+    process_id: hosts.ProcessId = None,
+    coordinator_timeout: hosts.Timeout = 120,
+) -> None:
+    """Compare variants over seeds. With no STUDY, run the quick one."""
+    start(plugin, training=True)
+    from jaxformer.api.running import ablate, default_folder
+    from jaxformer.cli.process import warn_of_idle_gpu
+    from jaxformer.reports.study import study_table
+    from jaxformer.training import cpu
+
+    if not (distributed or coordinator):
+        cpu.one_device_for_each_core()
+    reports = hosts.join(distributed, coordinator, num_processes, process_id, coordinator_timeout)
+    warn_of_idle_gpu()
+    overrides = list(arguments or [])
+    named = overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0]))
+    study = overrides.pop(0) if named else "quick"
+    out = out or str(default_folder(study, "study"))
+    results = ablate(study, overrides, out=out)
+    if reports and as_json:
+        print_json(results)
+    elif reports:
+        console().print(study_table(results))
+        print(f"Report: {printable(os.path.join(out, 'report.html'))}", file=sys.stderr)

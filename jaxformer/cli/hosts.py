@@ -1,0 +1,32 @@
+"""The options with which `train` and `ablate` join other hosts."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+Distributed = Annotated[
+    bool, typer.Option("--distributed", help="Join the other hosts of a TPU pod or Slurm job.")
+]
+Coordinator = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 of several listens.")
+]
+Processes = Annotated[int | None, typer.Option(help="How many processes there are.")]
+ProcessId = Annotated[int | None, typer.Option(help="This process's number, from 0.")]
+Timeout = Annotated[int, typer.Option(min=1, help="Seconds to wait for the other processes.")]
+
+
+def join(
+    distributed: bool,
+    coordinator: str | None,
+    processes: int | None,
+    index: int | None,
+    timeout: int,
+) -> bool:
+    """Joins the hosts, if there are any, and says whether this is the one that reports."""
+    from jaxformer.training import hosts
+
+    hosts.join(coordinator, processes, index, detect=distributed, timeout=timeout)
+    if not hosts.is_primary():
+        logging.getLogger("jaxformer").setLevel(logging.ERROR)
+    return hosts.is_primary()

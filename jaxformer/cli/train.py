@@ -1,0 +1,41 @@
+"""`jaxformer train`."""
+
+from typing import Annotated
+
+import typer
+
+from jaxformer.cli import hosts
+from jaxformer.cli.common import Config, Json, Overrides, Plugins, print_json, printable, start
+from jaxformer.cli.scores import print_scores
+
+
+def command(
+    config: Config,
+    overrides: Overrides = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The run's folder. [default: runs/NAME]")
+    ] = None,
+    plugin: Plugins = None,
+    as_json: Json = False,
+    distributed: hosts.Distributed = False,
+    coordinator: hosts.Coordinator = None,
+    num_processes: hosts.Processes = None,
+    process_id: hosts.ProcessId = None,
+    coordinator_timeout: hosts.Timeout = 120,
+) -> None:
+    """Train a model. The same command again resumes."""
+    start(plugin, training=True)
+    from jaxformer.api.running import default_folder, train
+    from jaxformer.cli.process import warn_of_idle_gpu
+
+    reports = hosts.join(distributed, coordinator, num_processes, process_id, coordinator_timeout)
+    warn_of_idle_gpu()
+    out = out or str(default_folder(config, "run"))
+    result = train(config, overrides or (), out=out)
+    if reports and as_json:
+        print_json(result)
+    elif reports:
+        print(f"{printable(out)}: {result['step']:,} steps, {result['parameters']:,} parameters")
+        if result["skipped_steps"]:
+            print(f"Steps skipped as not finite: {result['skipped_steps']}")
+        print_scores(result)

@@ -1,0 +1,1 @@
+"""Ablations: variants × seeds, and how sure the differences between them are."""

@@ -1,0 +1,102 @@
+"""From a study's settings to its variants, each checked before anything is trained."""
+
+import dataclasses
+import re
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxformer.config import Settings, to_dict
+from jaxformer.config.files import merge
+from jaxformer.config.study import StudyConfig
+from jaxformer.data.cache import digest
+from jaxformer.errors import InputError, suggest
+from jaxformer.training.job import Job, make_job
+from jaxformer.training.loop import preflight
+from jaxformer.training.mesh import build_mesh
+from jaxformer.training.program import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """One row of the table. `programs` has its compiled step on each mesh that works on it."""
+
+    name: str
+    changes: Settings
+    job: Job
+    programs: list[Program]
+
+    def run_path(self, job: Job) -> str:
+        """Where a run lives. All that decides its result, but for the seed, is in the hash."""
+        config = job.config
+        settings = {key: value for key, value in job.identity.items() if key != "seed"}
+        key = digest(settings, config.train.steps, to_dict(config.decoding))[:8]
+        slug = re.sub(r"[^A-Za-z0-9_+-]+", "-", self.name).strip("-")[:60] or "variant"
+        return f"runs/{slug}-{key}/seed-{config.seed}"
+
+
+def expand(base: Settings, changes: dict[str, Settings]) -> list[Variant]:
+    """Prepares each variant's data, and shares the devices out among the variants."""
+    variants = []
+    for index, (name, change) in enumerate(changes.items()):
+        try:
+            job = make_job(merge(base, change))
+            meshes = _meshes(job)
+            # A step is compiled for its devices, so a variant stays on as few as will fill them.
+            own = meshes[index :: len(changes)] or [meshes[index % len(meshes)]]
+            programs = [Program(job.config, job.task.model, mesh) for mesh in own]
+            preflight(job, programs[0])
+        except InputError as error:
+            raise InputError(f"In the variant {name!r}: {error}" if index else str(error)) from None
+        variants.append(Variant(name, change, job, programs))
+    return variants
+
+
+def choose_metric(study: StudyConfig, variants: list[Variant]) -> str:
+    """The study's metric, if it means the same thing for every variant."""
+    first = variants[0].job
+    metric = study.metric or next(iter(first.task.metrics))
+    if metric not in first.task.metrics:
+        raise InputError(
+            f"This task has no metric {metric!r}. {suggest(metric, first.task.metrics)}"
+        )
+    if study.split not in first.task.corpus.splits:
+        raise InputError(f"The study is scored on {study.split}, so set data.{study.split}.")
+
+    def differing(fact: Any) -> str | None:
+        return next((v.name for v in variants if fact(v.job) != fact(first)), None)
+
+    if name := differing(lambda job: job.hashes.get(f"{study.split} data")):
+        raise InputError(
+            f"The variant {name!r} has another {study.split} split than the baseline, so their "
+            f"scores cannot be compared. Give every variant the same data.{study.split}."
+        )
+    per_token = metric == "loss" and first.config.task != "classification"
+    if per_token and (name := differing(lambda job: job.hashes["tokenizer"])):
+        raise InputError(
+            f"The variant {name!r} has another tokenizer than the baseline, and losses for "
+            f"different tokens cannot be compared. Use metric={next(iter(first.task.metrics))}."
+        )
+    scoring = (
+        ("bleu", "chrf")
+        if first.config.task == "translation"
+        else ("bits_per_character", "bits_per_byte")
+    )
+    if metric in scoring and (
+        name := differing(lambda j: (j.config.data.lowercase, j.config.decoding.bleu_tokenize))
+    ):
+        raise InputError(
+            f"The variant {name!r} changes data.lowercase or decoding.bleu_tokenize, which changes "
+            f"what {metric} measures. Set them for the whole study."
+        )
+    return metric
+
+
+def _meshes(job: Job) -> list[Mesh]:
+    """As many copies of the run's mesh as the devices make. Several hosts share a single one."""
+    layout, devices = job.config.mesh, jax.devices()
+    size = (layout.data or 1) * layout.fsdp * layout.tensor
+    if jax.process_count() > 1 or len(devices) % size:
+        return [build_mesh(layout)]
+    return [build_mesh(layout, devices[i : i + size]) for i in range(0, len(devices), size)]

@@ -1,0 +1,135 @@
+"""Trains a study's runs, side by side where there are several devices."""
+
+import collections
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import jax
+from etils import epath
+
+from jaxformer.errors import InputError, RunError
+from jaxformer.studies.expansion import Variant
+from jaxformer.training.folder import RunFolder
+from jaxformer.training.job import Job
+from jaxformer.training.loop import fit
+from jaxformer.training.program import Program
+from jaxformer.training.progress import Display
+from jaxformer.training.run import Run
+from jaxformer.training.sitting import finished_result
+
+logger = logging.getLogger(__name__)
+
+# Larger models fill an accelerator without help.
+_BATCHED_PARAMETERS = 20_000_000
+
+
+@dataclasses.dataclass
+class Runner:
+    """Runs what a study's folder does not hold yet."""
+
+    folder: epath.Path
+    display: Display
+    stop: threading.Event
+    describe: Callable[[dict[str, Any]], str]
+    batch_seeds: bool | None
+
+    def run_folder(self, variant: Variant, job: Job) -> RunFolder:
+        """The folder of one of a variant's runs."""
+        return RunFolder(self.folder / variant.run_path(job))
+
+    def complete(self, wanted: list[tuple[Variant, list[Job]]]) -> None:
+        """Returns once each of these runs has a result."""
+        queues = collections.defaultdict(list)
+        for variant, jobs in wanted:
+            missing = [job for job in jobs if not self._is_done(variant, job)]
+            for i, program in enumerate(variant.programs):
+                if share := missing[i :: len(variant.programs)]:
+                    queues[program.mesh].append((variant, program, share))
+        self._total = sum(len(jobs) for _, jobs in wanted)
+        self._done = self._total - sum(len(work[2]) for q in queues.values() for work in q)
+        if self._done:
+            logger.info("%d of %d runs are already done.", self._done, self._total)
+        if len(queues) <= 1:
+            for queue in queues.values():
+                self._work(queue)
+            return
+        with ThreadPoolExecutor(len(queues)) as pool:
+            futures = [pool.submit(self._work, queue) for queue in queues.values()]
+            try:
+                for future in as_completed(futures):
+                    future.result()
+            except BaseException:
+                self.stop.set()  # The others save and stop too.
+                raise
+
+    def _is_done(self, variant: Variant, job: Job) -> bool:
+        folder = self.run_folder(variant, job)
+        if folder.holds_run() and folder.manifest().replanned:
+            raise InputError(
+                f"{folder.path} was continued on a replanned schedule, so it cannot be pooled with "
+                "unbroken runs. Move it out of the study, which will then run it again."
+            )
+        return finished_result(folder, job) is not None
+
+    def _work(self, queue: list[tuple[Variant, Program, list[Job]]]) -> None:
+        for variant, program, jobs in queue:
+            together = len(jobs) > 1 and self._batches_seeds(program, jobs)
+            for group in [jobs] if together else [[job] for job in jobs]:
+                self._train(variant, program, group)
+
+    def _train(self, variant: Variant, program: Program, jobs: list[Job]) -> None:
+        if self.stop.is_set() and jax.process_count() == 1:
+            raise RunError("Interrupted. Run the same command again to resume.")
+        runs = []
+        for job in jobs:
+            name = f"{variant.name}, seed {job.config.seed}"
+            if job.config.optimizer != variant.job.config.optimizer:
+                name += f", rate {job.config.optimizer.learning_rate:g}"
+            folder = self.run_folder(variant, job)
+            runs.append(Run(job, program, folder, self.display, name, alone=False))
+        for run, result in zip(runs, fit(runs, self.stop), strict=True):
+            self._done += 1
+            logger.info("[%d/%d] %s: %s", self._done, self._total, run.name, self.describe(result))
+
+    def _batches_seeds(self, program: Program, jobs: list[Job]) -> bool:
+        # Only a language model's batches have one shape, whatever the seed.
+        possible = jobs[0].config.task == "lm" and program.mesh.size == 1
+        if self.batch_seeds is not None or not possible:
+            return possible and bool(self.batch_seeds)
+        if program.on_cpu or program.parameters > _BATCHED_PARAMETERS:
+            return False
+        apart, together = time_seeds(program, jobs)
+        return together < 0.9 * apart
+
+
+def time_seeds(program: Program, jobs: list[Job], steps: int = 10) -> tuple[float, float]:
+    """Seconds for one step of every job: one after another, and together under `vmap`."""
+    split = jobs[0].task.corpus.splits["train"]
+    batch = split.train_batches(batch_size=jobs[0].config.train.batch_size, seed=0).batch(0)
+    batches = [program.feeder.put(batch)] * len(jobs)
+
+    def apart(states: list[Any], batches: list[Any]) -> list[Any]:
+        return list(map(program.step, states, batches))
+
+    def seconds(step: Callable[..., list[Any]]) -> float:
+        states = [program.start(job.config.seed, 0.0, {}) for job in jobs]
+        for count in (1, steps):  # The first round compiles.
+            start = time.perf_counter()
+            for _ in range(count):
+                states = [state for state, _ in step(states, batches)]
+            jax.block_until_ready(states)
+        return (time.perf_counter() - start) / steps
+
+    with jax.set_mesh(program.mesh):
+        alone = seconds(apart)
+        try:
+            return alone, seconds(program.step_together)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return alone, float("inf")

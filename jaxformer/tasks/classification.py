@@ -1,0 +1,85 @@
+"""Classification: one label for each text."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jaxformer.config import RunConfig
+from jaxformer.models import Classifier
+from jaxformer.tasks.losses import cross_entropy
+from jaxformer.tasks.task import Devices, Loss, Metrics, Task, mode, token_shapes
+
+
+class Classification(Task):
+    """A label that training never saw counts as a wrong answer, and is left out of the loss."""
+
+    metrics: ClassVar = {"accuracy": True, "macro_f1": True, "loss": False}
+
+    @staticmethod
+    def build_model(config: RunConfig, num_classes: int) -> Classifier:
+        return Classifier(config.model, num_classes, config.runtime)
+
+    @staticmethod
+    def batch_shapes(config: RunConfig) -> dict[str, jax.ShapeDtypeStruct]:
+        shapes = token_shapes(config, inputs=np.int32, mask=np.bool_)
+        rows = shapes["inputs"].shape[:1]
+        return shapes | {
+            "labels": jax.ShapeDtypeStruct(rows, np.int32),
+            "weights": jax.ShapeDtypeStruct(rows, np.float32),
+        }
+
+    @staticmethod
+    def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:
+        logits = model.apply({"params": params}, batch["inputs"], batch["mask"], **mode(key))
+        known = batch["weights"] * (batch["labels"] >= 0)
+        return cross_entropy(logits, batch["labels"], known, smoothing)
+
+    def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
+        total, weight = self.total_loss(params, split, devices)
+        predicted = np.zeros(self.corpus.splits[split].examples, int)
+        predict = functools.partial(_predict, self.model)
+        for index, chosen in self.each_batch(predict, params, split, devices):
+            predicted[index[index >= 0]] = chosen[index >= 0]
+        names = [self.corpus.labels[i] for i in predicted]  # type: ignore[index]
+        return {"loss": total / weight if weight else None} | label_scores(self._gold(split), names)
+
+    def references(self, split: str) -> dict[str, Metrics]:
+        labels, counts = np.unique(self._gold("train"), return_counts=True)
+        gold = self._gold(split)
+        return {"commonest label": label_scores(gold, [str(labels[counts.argmax()])] * len(gold))}
+
+    def figures(self, metrics: Metrics) -> dict[str, Any]:
+        from jaxformer.reports.run_figures import confusion_plot
+
+        confusion = metrics["confusion"]
+        labels = sorted({*confusion, *(label for row in confusion.values() for label in row)})
+        matrix = [[confusion.get(gold, {}).get(said, 0) for said in labels] for gold in labels]
+        return {"confusion": confusion_plot(np.array(matrix), labels)}
+
+    def _gold(self, split: str) -> list[str]:
+        return list(self.corpus.splits[split].label_names())  # type: ignore[union-attr]
+
+
+def label_scores(gold: list[str], predicted: list[str]) -> Metrics:
+    """Accuracy, F1 averaged over the labels that occur in either list, and the confusion counts."""
+    labels, ids = np.unique([*gold, *predicted], return_inverse=True)
+    true, said = ids[: len(gold)], ids[len(gold) :]
+    hits = np.bincount(true[true == said], minlength=len(labels))
+    confusion: dict[str, dict[str, int]] = {}
+    for was, answer in sorted(zip(gold, predicted, strict=True)):
+        row = confusion.setdefault(was, {})
+        row[answer] = row.get(answer, 0) + 1
+    return {
+        "accuracy": float(hits.sum() / len(gold)),
+        "macro_f1": float(np.mean(2 * hits / np.bincount(ids))),
+        "examples": len(gold),
+        "confusion": confusion,
+    }
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predict(model: Any, params: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
+    logits = model.apply({"params": params}, batch["inputs"], batch["mask"])
+    return batch["index"], logits.argmax(-1)

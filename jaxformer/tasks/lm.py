@@ -1,0 +1,80 @@
+"""Language modelling: predict each next token."""
+
+import math
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jaxformer.config import RunConfig
+from jaxformer.models import LanguageModel
+from jaxformer.tasks.losses import token_loss
+from jaxformer.tasks.task import Devices, Loss, Metrics, Task, mode, token_shapes
+
+# The bigram yardstick reads at most this much of each split.
+_BIGRAM_TOKENS = 20_000_000
+
+
+class LanguageModelling(Task):
+    """Scored in bits for each character and byte, which any two tokenizers have in common."""
+
+    metrics: ClassVar = {"bits_per_character": False, "bits_per_byte": False, "loss": False}
+
+    @staticmethod
+    def build_model(config: RunConfig, num_classes: int) -> LanguageModel:
+        return LanguageModel(config.model, config.runtime)
+
+    @staticmethod
+    def batch_shapes(config: RunConfig) -> dict[str, jax.ShapeDtypeStruct]:
+        return token_shapes(config, inputs=np.int32, targets=np.int32, weights=np.float32)
+
+    @staticmethod
+    def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:
+        hidden = model.apply(
+            {"params": params},
+            batch["inputs"],
+            segment_ids=batch.get("segment_ids"),
+            method="hidden",
+            **mode(key),
+        )
+        return token_loss(model, params, hidden, batch["targets"], batch["weights"], smoothing)
+
+    def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
+        return self._metrics(split, *self.total_loss(params, split, devices))
+
+    def references(self, split: str) -> dict[str, Metrics]:
+        train, held_out = (self._text(name).ids for name in ("train", split))
+        if max(len(train), len(held_out)) > _BIGRAM_TOKENS:
+            return {}
+        loss = bigram_loss(train, held_out, self.corpus.tokenizer.vocab_size)
+        targets = self._text(split).targets
+        return {"bigram model": self._metrics(split, loss * targets, targets)}
+
+    def _metrics(self, split: str, nats: float, targets: float) -> Metrics:
+        text, bits = self._text(split), nats / math.log(2)
+        return {
+            "loss": nats / targets,
+            "bits_per_character": bits / text.characters,
+            "bits_per_byte": bits / text.bytes,
+            "examples": text.examples,
+            "tokens": int(targets),
+        }
+
+    def _text(self, split: str) -> Any:
+        return self.corpus.splits[split]
+
+
+def bigram_loss(train: np.ndarray, held_out: np.ndarray, vocab_size: int) -> float:
+    """Nats for each token of `held_out` under a Witten-Bell bigram model of `train`."""
+    train, held_out = train.astype(np.int64), held_out.astype(np.int64)
+    pairs, counts = np.unique(train[:-1] * vocab_size + train[1:], return_counts=True)
+    unigram = (np.bincount(train, minlength=vocab_size) + 1) / (len(train) + vocab_size)
+    seen = np.bincount(train[:-1], minlength=vocab_size)
+    followers = np.maximum(np.bincount(pairs // vocab_size, minlength=vocab_size), 1)
+
+    before, after = held_out[:-1], held_out[1:]
+    wanted = before * vocab_size + after
+    at = np.minimum(np.searchsorted(pairs, wanted), len(pairs) - 1)
+    together = np.where(pairs[at] == wanted, counts[at], 0)
+    chance = (together + followers[before] * unigram[after]) / (seen + followers)[before]
+    return float(-np.log(chance).mean())

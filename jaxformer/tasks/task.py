@@ -1,0 +1,108 @@
+"""What the training loop needs from a task. It knows none of them by name."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol
+
+import jax
+import numpy as np
+
+from jaxformer.config import RunConfig
+from jaxformer.data import Batch, Corpus
+from jaxformer.models import Model
+
+Loss = tuple[jax.Array, jax.Array]
+Metrics = dict[str, Any]
+
+
+class Devices(Protocol):
+    """Takes batches to wherever the model is."""
+
+    shards: int
+
+    def rows(self, size: int) -> np.ndarray:
+        """The rows of a global batch of `size` that this host reads."""
+
+    def put(self, batch: Batch) -> dict[str, jax.Array]:
+        """This host's rows as its share of a global batch."""
+
+    def fetch(self, tree: Any) -> Any:
+        """Whole NumPy copies of arrays, on every host."""
+
+
+class Task(abc.ABC):
+    """Ties a model to its data, its loss and its metrics."""
+
+    # The metrics that a study may compare, its default first, and whether higher is better.
+    metrics: ClassVar[dict[str, bool]]
+
+    def __init__(self, config: RunConfig, corpus: Corpus) -> None:
+        self.config, self.corpus = config, corpus
+        self.model: Any = self.build_model(config, len(corpus.labels or ()))
+
+    @staticmethod
+    @abc.abstractmethod
+    def build_model(config: RunConfig, num_classes: int) -> Model:
+        """The task's model for a config."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def batch_shapes(config: RunConfig) -> dict[str, jax.ShapeDtypeStruct]:
+        """The largest batch that the config allows, known without any data."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:
+        """The summed loss of a batch and its weight. With a key, dropout is on."""
+
+    @abc.abstractmethod
+    def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
+        """`loss` in nats, `examples` and the task's metrics, over the whole of a split."""
+
+    def references(self, split: str) -> dict[str, Metrics]:
+        """The metrics of simple models, as yardsticks."""
+        return {}
+
+    def figures(self, metrics: Metrics) -> dict[str, Any]:
+        """Matplotlib figures of a split's metrics, by name."""
+        return {}
+
+    def total_loss(self, params: Any, split: str, devices: Devices) -> tuple[float, float]:
+        """The unsmoothed loss summed over a whole split, and its weight."""
+        score = functools.partial(_score, type(self).loss, self.model)
+        parts = list(self.each_batch(score, params, split, devices))
+        total, weight = np.sum(np.array(parts, np.float64), axis=0)
+        return float(total), float(weight)
+
+    def each_batch(
+        self, function: Callable[..., Any], params: Any, split: str, devices: Devices
+    ) -> Iterator[Any]:
+        """`function(params, batch)` on the host, for batches that cover a split exactly once."""
+        rows = next(iter(self.batch_shapes(self.config).values())).shape[0]
+        # No gradients are kept, so a training micro-batch's worth of rows is sure to fit.
+        rows = max(rows // (self.config.train.micro_batches or 1), 1024 // self.config.length, 1)
+        rows += -rows % devices.shards
+        running = None
+        for batch in self.corpus.splits[split].eval_batches(rows, devices.rows):
+            running, done = function(params, devices.put(batch)), running
+            if done is not None:
+                yield devices.fetch(done)
+        yield devices.fetch(running)
+
+
+def mode(key: jax.Array | None) -> dict[str, Any]:
+    """The keywords of `apply` that turn dropout on when there is a key."""
+    return {} if key is None else {"train": True, "rngs": {"dropout": key}}
+
+
+def token_shapes(config: RunConfig, **dtypes: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    """Arrays [rows, length] of the given dtypes, at the config's longest length."""
+    train = config.train
+    rows = max(1, train.batch_tokens // config.length) if train.batch_tokens else train.batch_size
+    return {name: jax.ShapeDtypeStruct((rows, config.length), t) for name, t in dtypes.items()}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _score(loss: Callable[..., Loss], model: Model, params: Any, batch: Any) -> Loss:
+    return loss(model, params, batch, None, 0.0)

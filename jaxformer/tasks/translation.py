@@ -1,0 +1,75 @@
+"""Translation: one text to another."""
+
+import math
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jaxformer.config import RunConfig
+from jaxformer.decoding import Decoder, translate_texts
+from jaxformer.models import Seq2Seq
+from jaxformer.tasks.losses import token_loss
+from jaxformer.tasks.task import Devices, Loss, Metrics, Task, mode, token_shapes
+
+
+class Translation(Task):
+    """Scored by sacreBLEU on decoded text, against the references as they stand in the file."""
+
+    metrics: ClassVar = {"bleu": True, "chrf": True, "loss": False}
+
+    @staticmethod
+    def build_model(config: RunConfig, num_classes: int) -> Seq2Seq:
+        return Seq2Seq(config.model, config.runtime)
+
+    @staticmethod
+    def batch_shapes(config: RunConfig) -> dict[str, jax.ShapeDtypeStruct]:
+        ids = dict.fromkeys(("source", "inputs", "targets"), np.int32)
+        return token_shapes(config, **ids, source_mask=np.bool_, weights=np.float32)
+
+    @staticmethod
+    def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:
+        def hidden(model: Seq2Seq, train: bool = False) -> jax.Array:
+            memory = model.encode(batch["source"], batch["source_mask"], train=train)
+            # Targets are padded on the right, where the causal mask already hides the padding.
+            return model.hidden(batch["inputs"], memory, batch["source_mask"], train=train)
+
+        states = model.apply({"params": params}, method=hidden, **mode(key))
+        return token_loss(model, params, states, batch["targets"], batch["weights"], smoothing)
+
+    def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
+        config = self.config
+        pairs: Any = self.corpus.splits[split]
+        total, weight = self.total_loss(params, split, devices)
+        metrics = {"loss": total / weight, "examples": pairs.examples}
+        if not math.isfinite(total):
+            return metrics
+        outputs = translate_texts(
+            Decoder(self.model, {"params": params}),
+            self.corpus.tokenizer,
+            list(pairs.sources()),
+            prefix=config.data.prefix,
+            beam_size=config.decoding.beam_size,
+            length_penalty=config.decoding.length_penalty,
+            max_source_len=config.length,
+        )
+        return metrics | translation_scores(
+            outputs, list(pairs.references()), config.decoding.bleu_tokenize, config.data.lowercase
+        )
+
+
+def translation_scores(
+    outputs: list[str], references: list[str], tokenize: str = "13a", lowercase: bool = False
+) -> Metrics:
+    """Corpus BLEU and chrF, each with the signature that says how it was computed."""
+    from sacrebleu.metrics import BLEU, CHRF
+
+    scorers = {
+        "bleu": BLEU(tokenize=tokenize, lowercase=lowercase, force=True),
+        "chrf": CHRF(lowercase=lowercase),
+    }
+    scores: Metrics = {}
+    for name, scorer in scorers.items():
+        scores[name] = scorer.corpus_score(outputs, [references]).score
+        scores[f"{name}_signature"] = str(scorer.get_signature())
+    return scores

@@ -1,0 +1,46 @@
+"""Every choice that is made only for the sake of CPUs. None of them is in the model's code."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from typing import Any
+
+import jax
+
+# A micro-batch of about this many tokens keeps its activations in the processor's caches.
+_MICRO_BATCH_TOKENS = 1024
+# Below this size, optimising the code that draws the weights takes longer than running it.
+_SMALL_MODEL = 5_000_000
+# Each run in flight has its own compiled step and state in memory.
+_MOST_DEVICES = 6
+
+
+def micro_batches(rows: int, tokens: int) -> int:
+    """Into how many parts to cut a batch. The mesh plays no part, so dropout ignores it too."""
+    most = min(rows, max(1, tokens // _MICRO_BATCH_TOKENS))
+    return max(n for n in range(1, most + 1) if rows % n == 0)
+
+
+def init_compiler_options(parameters: int) -> dict[str, Any]:
+    """How to compile a model's initialisation, which runs once."""
+    return {"xla_backend_optimization_level": 0} if parameters < _SMALL_MODEL else {}
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing a step's scratch memory back, to be faulted in again next step."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+    mallopt(-3, 2**30)  # M_MMAP_THRESHOLD
+    mallopt(-8, 1)  # M_ARENA_MAX: only the main arena can hold blocks above 64 MB.
+
+
+def one_device_for_each_core() -> None:
+    """Lets a study's small runs train side by side. Call it before JAX first uses a device."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    chosen = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError):  # The devices already exist.
+            jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_DEVICES))

@@ -1,0 +1,119 @@
+"""Whole-file writes and locks that also work on a bucket, which can neither rename nor lock."""
+
+import contextlib
+import errno
+import json
+import logging
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from etils import epath
+
+from jaxformer.errors import InputError, RunError
+
+logger = logging.getLogger(__name__)
+
+LOCK = ".lock"
+_PARTIAL = ".partial"
+UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.EPERM, errno.EXDEV)
+
+
+def as_path(path: str | os.PathLike[str]) -> epath.Path:
+    """An absolute local path, or a bucket's address as it stands."""
+    text = os.fspath(path)
+    return epath.Path(text if is_bucket(text) else Path(text).expanduser().resolve())
+
+
+def is_bucket(path: str | os.PathLike[str]) -> bool:
+    """Whether the path is an address such as gs://bucket/run."""
+    return "://" in os.fspath(path)
+
+
+def is_vacant(folder: epath.Path) -> bool:
+    """Whether there is nothing at this path but, at most, what a killed start leaves."""
+    if not folder.exists():
+        return True
+    ours = (LOCK, _PARTIAL, ".DS_Store", "lost+found")
+    return folder.is_dir() and all(path.name.endswith(ours) for path in folder.iterdir())
+
+
+@contextlib.contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Turns a failed write into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror or error}. Free some space or mend the "
+            "permissions, then run the same command again. What was saved before is intact."
+        ) from None
+
+
+def write(path: epath.Path, content: str | bytes) -> None:
+    """Replaces a file, so that a reader finds the old content or the new and never a part."""
+    data = content.encode() if isinstance(content, str) else content
+    with writing(path):
+        if not is_bucket(path):
+            partial = Path(f"{path}{_PARTIAL}")
+            try:
+                with partial.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file)
+                os.replace(partial, path)
+                return
+            except OSError as error:
+                if error.errno not in UNSUPPORTED:
+                    raise
+            finally:
+                partial.unlink(missing_ok=True)
+        path.write_bytes(data)  # A bucket, mounted or not, shows an object only once it is whole.
+
+
+def finite(value: Any) -> Any:
+    """JSON values with None in place of NaN and infinity, which JSON cannot spell."""
+    if isinstance(value, dict):
+        return {name: finite(item) for name, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    """Writes strict JSON."""
+    write(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: epath.Path) -> Any:
+    """A JSON file's value, or None if there is no such file."""
+    if not path.exists():
+        return None
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+
+@contextlib.contextmanager
+def exclusive(folder: epath.Path) -> Iterator[None]:
+    """Creates the folder and keeps other processes out. The lock dies with its process."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            if is_bucket(folder):
+                raise NotImplementedError
+            # Not the soft lock that filelock would fall back on: a kill leaves that one behind.
+            lock = filelock.FileLock(os.fspath(folder / LOCK), timeout=0, fallback_to_soft=False)
+            stack.enter_context(lock)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is using {folder}. Wait for it, stop it, or choose another --out."
+            ) from None
+        except (NotImplementedError, OSError) as error:
+            if getattr(error, "errno", errno.ENOSYS) not in UNSUPPORTED:
+                raise
+            logger.info("%s cannot be locked, so start only one job on it at a time.", folder)
+        yield

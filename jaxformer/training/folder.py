@@ -1,0 +1,128 @@
+"""A run's folder: which run it holds, and whether another may carry on in it."""
+
+import dataclasses
+import os
+from typing import Any
+
+import yaml
+
+from jaxformer.config import FORMAT_VERSION, RunConfig, Settings, to_dict
+from jaxformer.config.files import check_format, flatten, parse_yaml
+from jaxformer.data import Tokenizer
+from jaxformer.errors import InputError
+from jaxformer.training import files
+
+# Settings that may change between the sittings of one run. The data's hashes stand for its paths.
+_FREE = (
+    "mesh.",
+    "runtime.",
+    "decoding.",
+    "init_from",
+    "data.train",
+    "data.test",
+    "data.encoding",
+    "train.steps",
+    "train.micro_batches",
+    "train.max_skipped",
+    "train.log_every",
+    "train.eval_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """run.json: what a config alone does not say about a run.
+
+    trained: False for a model that `jaxformer.save` wrote.
+    hashes: of each split, the tokenizer, each registered variant and the initial weights.
+    replanned: for each time `train.steps` was changed, the step reached and the old plan.
+    """
+
+    trained: bool
+    labels: list[str] | None
+    hashes: dict[str, str]
+    replanned: list[dict[str, int]] = dataclasses.field(default_factory=list)
+
+
+def identity(config: RunConfig, hashes: dict[str, str]) -> Settings:
+    """What two sittings must share to be the same run."""
+    fixed = {k: v for k, v in flatten(to_dict(config)).items() if not k.startswith(_FREE)}
+    del fixed["data.valid"], fixed["data.tokenizer"]
+    if config.train.average_checkpoints > 1:
+        fixed["train.checkpoint_every"] = config.train.checkpoint_every
+    return fixed | {f"the {name}": digest[:16] for name, digest in hashes.items()}
+
+
+def differences(old: Settings, new: Settings) -> str:
+    """One indented line for each entry that changed."""
+    keys = [key for key in dict.fromkeys([*old, *new]) if old.get(key) != new.get(key)]
+    return "".join(f"\n  {key}: {old.get(key)} there, {new.get(key)} here" for key in keys)
+
+
+class RunFolder:
+    """The files of one run. config.yaml is written first, and marks the folder as a run."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = files.as_path(path)
+        self.checkpoints = self.path / "checkpoints"
+        self.average = self.path / "average"
+
+    def holds_run(self) -> bool:
+        """Whether the folder has been set up to the end."""
+        return (self.path / "run.json").exists() and (self.path / "config.yaml").exists()
+
+    def settings(self) -> Settings:
+        """The resolved config, as plain data."""
+        return parse_yaml((self.path / "config.yaml").read_bytes(), self.path / "config.yaml")
+
+    def manifest(self) -> Manifest:
+        """The contents of run.json."""
+        values = files.read_json(self.path / "run.json")
+        check_format(values.pop("format_version"), self.path / "run.json")
+        return Manifest(**values)
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The run's tokenizer, if it has one."""
+        folder = self.path / "tokenizer"
+        return Tokenizer.load(folder) if (folder / "tokenizer.json").exists() else None
+
+    def result(self) -> dict[str, Any] | None:
+        """The contents of result.json, which is there once the run has ended."""
+        return files.read_json(self.path / "result.json")
+
+    def check_vacant(self) -> None:
+        """Raises if setting up a run here could overwrite anything."""
+        marker = self.path / "config.yaml"
+        # A start that was killed leaves our own config.yaml, and has trained nothing.
+        begun = marker.exists() and marker.read_bytes().startswith(_HEADER.encode())
+        if not files.is_vacant(self.path) and not (
+            begun and {p.name.removesuffix(".partial") for p in self.path.iterdir()} <= _SET_UP
+        ):
+            raise InputError(
+                f"{self.path} already holds other files, and nothing was changed. "
+                "Choose a new or empty folder."
+            )
+
+    def create(self, config: RunConfig, manifest: Manifest, tokenizer: Tokenizer | None) -> None:
+        """Sets up a new run."""
+        self.write_config(config)
+        if tokenizer is not None:
+            with files.writing(self.path / "tokenizer"):
+                tokenizer.save(self.path / "tokenizer")
+        self.write_manifest(manifest)
+
+    def write_config(self, config: RunConfig) -> None:
+        """Writes every setting, so that no later change of a preset can alter the run."""
+        text = yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
+        files.write(self.path / "config.yaml", f"{_HEADER}format_version: {FORMAT_VERSION}\n{text}")
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        """Writes run.json."""
+        values = {"format_version": FORMAT_VERSION} | dataclasses.asdict(manifest)
+        files.write_json(self.path / "run.json", values)
+
+
+_HEADER = "# Written by jaxformer: every setting of this run.\n"
+_SET_UP = {files.LOCK, "config.yaml", "tokenizer", "run.json"}

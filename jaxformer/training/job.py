@@ -1,0 +1,159 @@
+"""From settings to something that can be trained: the data prepared and the config resolved."""
+
+import dataclasses
+import hashlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxformer.config import ModelConfig, RunConfig, Settings, from_dict, to_dict
+from jaxformer.config.files import flatten, merge
+from jaxformer.config.registry import plugin_hashes
+from jaxformer.data import Tokenizer, prepare
+from jaxformer.data.vocabulary import KINDS
+from jaxformer.errors import InputError
+from jaxformer.models import param_shapes
+from jaxformer.tasks import TASKS, Task
+from jaxformer.training.folder import Manifest, RunFolder, identity
+from jaxformer.training.sources import Stored, check_same_shapes, read_architecture, read_model
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A run that is ready to start. `initial` holds the weights that `init_from` gives it."""
+
+    config: RunConfig
+    task: Task
+    initial: dict[str, Any]
+    hashes: dict[str, str]
+
+    @property
+    def identity(self) -> Settings:
+        """What another job must share to be the same run."""
+        return identity(self.config, self.hashes)
+
+    @property
+    def manifest(self) -> Manifest:
+        """What the run's folder records beside its config."""
+        labels = self.task.corpus.labels
+        return Manifest(True, None if labels is None else list(labels), self.hashes)
+
+    def varied(self, seed: int, learning_rate: float) -> "Job":
+        """The same job with another seed and rate."""
+        optimizer = dataclasses.replace(self.config.optimizer, learning_rate=learning_rate)
+        config = dataclasses.replace(self.config, seed=seed, optimizer=optimizer)
+        return dataclasses.replace(self, config=config)
+
+
+def inherit(settings: Settings) -> Settings:
+    """The settings, with the model of `init_from` beneath their own model keys."""
+    source = settings.get("init_from")
+    if source is None or str(source).lower() == "none":
+        return settings
+    parent = read_architecture(str(source)).config
+    given = flatten({"model": settings.get("model") or {}})
+    return settings | merge({"model": to_dict(parent.model)}, given)
+
+
+def make_job(settings: Settings, folder: RunFolder | None = None) -> Job:
+    """Checks the settings and prepares the data. A run that `folder` holds keeps its tokenizer."""
+    settings = inherit(settings)
+    config = _absolute_paths(from_dict(RunConfig, settings))
+    if config.data.train is None:
+        raise InputError("There is no training data. Set data.train=FILE, or a named data set.")
+    parent = tokenizer = None
+    if folder is not None and folder.holds_run():
+        # Training it again with a newer library might give other tokens.
+        trained = config.data.tokenizer in KINDS
+        if trained and folder.settings()["data"] == to_dict(config.data):
+            tokenizer = folder.tokenizer()
+    if config.init_from is not None:
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            parent = read_model(config.init_from)
+        _check_suits(parent, config)
+        tokenizer = _inherited_tokenizer(parent, config, settings)
+
+    corpus = prepare(config.task, config.data, config.length, tokenizer=tokenizer)
+    config = with_vocabulary(config, settings, corpus.tokenizer.vocab_size)
+    task = TASKS[config.task](config, corpus)
+    hashes = {f"{split} data": digest for split, digest in corpus.hashes.items()}
+    hashes["tokenizer"] = corpus.tokenizer.fingerprint
+    hashes |= {f"source of {name}": h for name, h in plugin_hashes(config.model).items()}
+    initial = {} if parent is None else _initial_weights(parent, task)
+    if initial:
+        digest = hashlib.sha256()
+        for leaf in jax.tree.leaves(initial):
+            digest.update(np.ascontiguousarray(leaf))
+        hashes["initial weights"] = digest.hexdigest()
+    return Job(config, task, initial, hashes)
+
+
+def with_vocabulary(config: RunConfig, settings: Settings, tokens: int) -> RunConfig:
+    """The tokenizer decides `model.vocab_size`, unless the settings ask for a larger table."""
+    if "vocab_size" not in (settings.get("model") or {}):
+        return dataclasses.replace(config, model=config.model.replace(vocab_size=tokens))
+    model: ModelConfig = config.model
+    if min(model.vocab_size, model.decoder_vocab_size or tokens) < tokens:
+        raise InputError(
+            f"model.vocab_size is {model.vocab_size}, but the tokenizer has {tokens} tokens. Leave "
+            "it out and the tokenizer decides; data.vocab_size sets the size of a trained BPE."
+        )
+    return config
+
+
+def _absolute_paths(config: RunConfig) -> RunConfig:
+    """So that the saved config means the same from any working directory."""
+
+    def locate(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(locate, value))
+        found = value and (Path(value).is_file() or any(c in value for c in "/*?."))
+        exists = found and (Path(value).exists() or any(c in value for c in "*?"))
+        return os.path.abspath(os.path.expanduser(value)) if exists else value
+
+    splits = {name: locate(getattr(config.data, name)) for name in ("train", "valid", "test")}
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **splits))
+
+
+def _check_suits(parent: Stored, config: RunConfig) -> None:
+    if config.task not in ("classification", parent.config.task):
+        raise InputError(
+            f"init_from={config.init_from} is a model for {parent.config.task}, which cannot be "
+            f"fine-tuned for {config.task}. Set task={parent.config.task} or task=classification."
+        )
+
+
+def _inherited_tokenizer(parent: Stored, config: RunConfig, settings: Settings) -> Tokenizer | None:
+    asked = (settings.get("data") or {}).get("tokenizer", "char")
+    if parent.tokenizer is None and asked in ("char", "bpe"):
+        raise InputError(
+            f"{config.init_from} has no tokenizer. Set data.tokenizer to the one it was trained with."
+        )
+    if parent.tokenizer is not None and asked not in ("char", parent.config.data.tokenizer):
+        logger.warning("Using the tokenizer of %s, and not %s.", config.init_from, asked)
+    return parent.tokenizer
+
+
+def _initial_weights(parent: Stored, task: Task) -> dict[str, Any]:
+    """The parent's weights under the names that this task's model gives them."""
+    weights = jax.tree.map(np.asarray, dict(parent.params))
+    wanted = param_shapes(task.model)
+    if task.config.task == "classification":
+        if parent.config.task == "lm":
+            logger.info("The language model's blocks will now attend in both directions.")
+            weights["encoder"] = weights["decoder"]
+        weights = {name: weights[name] for name in wanted if name in weights}
+        if parent.labels != task.corpus.labels:
+            weights.pop("head", None)
+        new = sorted({"head", "pooler"} & (wanted.keys() - weights.keys()))
+        if new:
+            logger.info("Newly initialised: %s.", ", ".join(new))
+        wanted = {name: shapes for name, shapes in wanted.items() if name not in new}
+    check_same_shapes(weights, wanted, task.config.init_from)
+    return weights

@@ -1,0 +1,51 @@
+"""Refuses a run that cannot fit, before any of it is allocated."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from jaxformer.analysis.costs import activation_bytes
+from jaxformer.errors import InputError
+from jaxformer.training.mesh import batch_shards
+from jaxformer.training.program import Program
+
+
+def check_fits(program: Program, rows: int, length: int, kernel: str) -> None:
+    """The estimate is a lower bound, so that no run that would fit is refused."""
+    state, mesh = program.abstract_state, program.mesh
+    held = device_bytes(state) + device_bytes(state.params)  # The second is the gradient.
+    own_rows = max(1, rows // program.micro_batches(rows, length) // batch_shards(mesh))
+    passing = activation_bytes(program.model, own_rows, length, kernel == "reference")
+    passing //= mesh.shape["tensor"]
+    capacity = _capacity(mesh.local_devices)
+    if capacity is None or held + passing <= capacity:
+        return
+    if held > capacity / 2:
+        mend = "Choose a smaller model, or spread it over more devices with mesh.fsdp."
+    else:
+        mend = "Raise train.micro_batches, set runtime.remat=true, or shorten the rows."
+    raise InputError(
+        f"This model of {program.parameters:,} parameters needs at least "
+        f"{(held + passing) / 1e9:,.1f} GB of memory on each device ({held / 1e9:,.1f} GB for its "
+        f"weights, gradients and optimizer, {passing / 1e9:,.1f} GB for activations), and each has "
+        f"{capacity / 1e9:,.1f} GB. {mend}"
+    )
+
+
+def device_bytes(tree: Any) -> int:
+    """The bytes that one device holds of a tree of sharded arrays or shapes."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def _capacity(devices: list[Any]) -> int | None:
+    if devices[0].platform != "cpu":
+        return (devices[0].memory_stats() or {}).get("bytes_limit")
+    total = psutil.virtual_memory().total
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        total = min(total, int(limit))
+    return total // len(devices)

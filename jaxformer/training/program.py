@@ -1,0 +1,98 @@
+"""The compiled side of a run. Runs that differ only in seed or rate share one `Program`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxformer.config import RunConfig
+from jaxformer.models import Model, count_params, init_params
+from jaxformer.tasks import TASKS
+from jaxformer.training import cpu
+from jaxformer.training.mesh import (
+    Feeder,
+    check_batch_divides,
+    check_model_divides,
+    shard_like_params,
+    sharded_params,
+    shardings,
+)
+from jaxformer.training.optimizers import build_optimizer
+from jaxformer.training.step import TrainState, pure_step
+
+
+class Program:
+    """A config's initialisation and train step on a mesh. Call them under `jax.set_mesh(mesh)`.
+
+    step(state, batch): the one compiled step, with its state donated.
+    step_together(states, batches): the same for several runs at once, under `vmap`.
+    abstract_state: the shape and sharding of every array in the state.
+    """
+
+    def __init__(self, config: RunConfig, model: Model, mesh: Mesh) -> None:
+        check_model_divides(model.config, mesh)
+        check_batch_divides(config, mesh)
+        self.config, self.model, self.mesh = config, model, mesh
+        self.on_cpu = mesh.devices.flat[0].platform == "cpu"
+        self.optimizer = build_optimizer(config.optimizer, config.train.steps)
+        params = sharded_params(model, mesh)
+        self.parameters = count_params(params)
+        state = jax.eval_shape(lambda p: TrainState.create(p, self.optimizer), params)
+        self.abstract_state = shard_like_params(state, params, mesh)
+
+        placement = shardings(self.abstract_state)
+        metrics = NamedSharding(mesh, PartitionSpec())
+        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(placement, metrics))
+        self.step_together = jax.jit(self._step_together, donate_argnums=0)
+        # Made inside the compiled function, the state is never whole on any one device.
+        self._start = jax.jit(
+            self._fresh_state,
+            donate_argnums=2,
+            out_shardings=placement,
+            compiler_options=cpu.init_compiler_options(self.parameters) if self.on_cpu else None,
+        )
+
+    @functools.cached_property
+    def feeder(self) -> Feeder:
+        """Takes batches to the mesh."""
+        return Feeder(self.mesh)
+
+    def start(self, seed: int, learning_rate: float, given: dict[str, Any]) -> TrainState:
+        """The state before the first step. `given` replaces some top-level groups of parameters."""
+        return self._start(np.uint32(seed), np.float32(learning_rate), given)
+
+    def abstract_batch(self, shapes: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        """Batch shapes with their sharding, for compiling without data."""
+        sharding = NamedSharding(self.mesh, PartitionSpec(("data", "fsdp")))
+        return {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+            for name, x in shapes.items()
+        }
+
+    def micro_batches(self, rows: int, length: int) -> int:
+        """Into how many parts the step cuts a batch of this shape."""
+        automatic = cpu.micro_batches(rows, rows * length) if self.on_cpu else 1
+        return self.config.train.micro_batches or automatic
+
+    def _fresh_state(self, seed: jax.Array, rate: jax.Array, given: dict[str, Any]) -> TrainState:
+        # The step folds in its own number, which is never this one.
+        key = jax.random.fold_in(jax.random.key(seed), np.uint32(2**32 - 1))
+        state = TrainState.create(init_params(self.model, key) | given, self.optimizer, seed)
+        return state.replace(opt_state=optax.tree.set(state.opt_state, peak_rate=rate))
+
+    def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
+        smoothing = self.config.train.label_smoothing
+        loss = functools.partial(TASKS[self.config.task].loss, self.model, smoothing=smoothing)
+        parts = self.micro_batches(*batch["inputs"].shape)
+        state, metrics = pure_step(loss, self.optimizer, None, parts)(state, batch)
+        tokens = batch["mask"].sum() if "mask" in batch else metrics["weight"]
+        return state, metrics | {"tokens": tokens}
+
+    def _step_together(self, states: list[TrainState], batches: list[Any]) -> list[Any]:
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *zip(states, batches, strict=True))
+        results = jax.vmap(self._step)(*stacked)
+        return [jax.tree.map(lambda x, i=i: x[i], results) for i in range(len(states))]

@@ -1,0 +1,66 @@
+"""The end of a run: the averaged weights, result.json and the figures."""
+
+import importlib.metadata
+import os
+import platform
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh
+
+import jaxformer
+from jaxformer.tasks import Task
+from jaxformer.training import files
+from jaxformer.training.checkpoints import Checkpoints, saved_steps
+from jaxformer.training.folder import RunFolder
+from jaxformer.training.metrics import Row
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
+
+
+def average_weights(
+    folder: RunFolder, checkpoints: Checkpoints, steps: list[int], like: Any
+) -> Any:
+    """The mean of the weights at `steps`, which is also saved as the run's model."""
+    total = checkpoints.restore(steps[0], {"params": like})[0]["params"]
+    for step in steps[1:]:
+        total = jax.jit(optax.tree.add)(
+            total, checkpoints.restore(step, {"params": like})[0]["params"]
+        )
+    mean = jax.jit(optax.tree.scale)(1 / len(steps), total)
+    if steps[-1] not in saved_steps(folder.average):
+        average = Checkpoints(folder.average, keep=1)
+        average.save(steps[-1], {"params": mean}, {"steps": steps})
+        average.close()
+    return mean
+
+
+def environment(mesh: Mesh) -> dict[str, Any]:
+    """The library versions and the hardware."""
+    versions = {"jaxformer": jaxformer.__version__, "python": platform.python_version()}
+    device = mesh.devices.flat[0]
+    return {
+        "versions": versions | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "hardware": {
+            "platform": device.platform,
+            "device": device.device_kind,
+            "mesh": dict(mesh.shape),
+            "hosts": jax.process_count(),
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+        },
+    }
+
+
+def write_figures(folder: RunFolder, task: Task, rows: list[Row], result: dict[str, Any]) -> None:
+    """loss.png, and the task's own figures for each split."""
+    from jaxformer.reports.run_figures import loss_curve
+    from jaxformer.reports.style import png_bytes
+
+    figures = {"loss": loss_curve(rows)}
+    for split in ("valid", "test"):
+        if result[split] is not None:
+            figures |= {f"{n}-{split}": f for n, f in task.figures(result[split]).items()}
+    for name, figure in figures.items():
+        files.write(folder.path / f"{name}.png", png_bytes(figure))

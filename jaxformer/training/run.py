@@ -1,0 +1,261 @@
+"""One sitting of one run: everything around the compiled step."""
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from jaxformer.config import FORMAT_VERSION
+from jaxformer.training import files, hosts, results, sitting
+from jaxformer.training.checkpoints import Checkpoints, by_path, saved_steps
+from jaxformer.training.folder import RunFolder
+from jaxformer.training.job import Job
+from jaxformer.training.mesh import distribute
+from jaxformer.training.metrics import MetricsLog
+from jaxformer.training.optimizers import schedule
+from jaxformer.training.program import Program
+from jaxformer.training.progress import Display
+from jaxformer.training.step import TrainState
+
+logger = logging.getLogger(__name__)
+
+_BATCHES_AHEAD = 2
+
+
+@dataclasses.dataclass
+class Tally:
+    """The host's side of a run's state, which is saved with every checkpoint."""
+
+    seconds: float = 0.0
+    tokens: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    # Since the last row of the log:
+    loss_sum: float = 0.0
+    weight: float = 0.0
+
+
+class Run:
+    """Feeds the step, logs, saves and, at the end, evaluates. `result` is None until then.
+
+    `alone` is False for a study's runs, which share the process and draw no figures of their own.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        program: Program,
+        folder: RunFolder,
+        display: Display,
+        name: str,
+        alone: bool,
+    ) -> None:
+        self.job, self.program, self.folder = job, program, folder
+        self.name, self._display, self._alone = name, display, alone
+        self._train = job.config.train
+        self.result: dict[str, Any] | None = None
+
+    def open(self, stack: contextlib.ExitStack) -> None:
+        """Takes the folder, and starts or resumes. `stack` will release everything."""
+        job, train, folder = self.job, self._train, self.folder
+        with hosts.together():
+            if not folder.holds_run():  # Before the lock, which would leave a file behind.
+                folder.check_vacant()
+            if hosts.is_primary():
+                stack.enter_context(files.exclusive(folder.path))
+            sitting.check_same_run(folder, job)
+            self.result = sitting.finished_result(folder, job)
+        if self.result is not None:
+            return
+        with hosts.together():
+            if hosts.is_primary():
+                sitting.begin(folder, job)
+
+        # An interruption's checkpoint must not push out one that the average will need.
+        keep = max(train.keep_checkpoints, 2 * train.average_checkpoints - 1)
+        self._checkpoints = Checkpoints(folder.checkpoints, keep, background=self._alone)
+        stack.callback(self._checkpoints.close)
+        self._restore_or_start()
+        self._log = MetricsLog(folder.path, self.step) if hosts.is_primary() else None
+
+        multiple = self.program.feeder.shards * (train.micro_batches or 1)
+        self._batches = job.task.corpus.splits["train"].train_batches(
+            batch_size=train.batch_size,
+            batch_tokens=train.batch_tokens,
+            seed=job.config.seed,
+            multiple=multiple,
+        )
+        self._reader = stack.enter_context(ThreadPoolExecutor(1))
+        self._ahead: collections.deque[Any] = collections.deque()
+        self._unread: collections.deque[dict[str, jax.Array]] = collections.deque()
+        self._shapes: set[tuple[Any, ...]] = set()
+        self._clock = time.monotonic()
+        self._last_row = (self._tally.seconds, self._tally.tokens, self.step)
+        stack.callback(self._display.remove, self.name)
+        self._display.status(self.name, self.step, train.steps, "compiling")
+        if self.step == train.steps:
+            self._finish()
+
+    def next_batch(self) -> Any:
+        """The batch of the coming step, which a thread has already put on the devices."""
+        feeder = self.program.feeder
+
+        def read(step: int) -> Any:
+            return feeder.put(self._batches.batch(step, feeder.rows))
+
+        while len(self._ahead) <= _BATCHES_AHEAD:
+            self._ahead.append(self._reader.submit(read, self.step + len(self._ahead)))
+        batch = self._ahead.popleft().result()
+        shapes = tuple(x.shape for x in batch.values())
+        self._compiling_since = None if shapes in self._shapes else time.monotonic()
+        self._shapes.add(shapes)
+        return batch
+
+    def advance(self, state: TrainState, metrics: dict[str, jax.Array]) -> None:
+        """Takes the outcome of a step that may still be running on the devices."""
+        train = self._train
+        self.state, self.step = state, self.step + 1
+        self._unread.append(metrics)
+        if self._compiling_since is not None:  # Times and speeds leave compilation out.
+            self._clock += time.monotonic() - self._compiling_since
+        last = self.step == train.steps
+        evaluates = bool(train.eval_every) and self.step % (train.eval_every or 1) == 0
+        saves = last or self.step % train.checkpoint_every == 0
+        # Reading one step behind means that the devices always have the next one queued.
+        self._read_metrics(leave=0 if evaluates or saves else 1)
+        if self.result is None and saves:
+            self.save()
+        if self.result is None and last:
+            self._finish()
+
+    def save(self) -> None:
+        """Writes a checkpoint of the present step, unless there is one or nothing to keep."""
+        self._read_metrics(leave=0)
+        if self.result is not None or self.step == self._saved:
+            return
+        with hosts.together():
+            if self._log:
+                self._log.flush()
+        self._checkpoints.save(self.step, _items(self.state), dataclasses.asdict(self._tally))
+        self._saved = self.step
+
+    def _restore_or_start(self) -> None:
+        config, abstract = self.job.config, self.program.abstract_state
+        if saved_steps(self.folder.checkpoints):
+            self.step, trees, info = self._checkpoints.restore_newest(_items(abstract))
+            rest = dataclasses.replace(abstract, params=None)
+            leaves = [trees["optimizer"][path] for path in by_path(rest)]
+            self.state = jax.tree.unflatten(jax.tree.structure(rest), leaves)
+            self.state = dataclasses.replace(self.state, params=trees["params"])
+            self._tally = Tally(**info)
+            logger.info("Resuming %s from step %d.", self.name, self.step)
+        else:
+            initial = self.job.initial
+            given = distribute(initial, {name: abstract.params[name] for name in initial})
+            self.state = self.program.start(config.seed, config.optimizer.learning_rate, given)
+            self.step, self._tally = 0, Tally()
+        self._saved = self.step
+
+    def _read_metrics(self, leave: int) -> None:
+        tally, train = self._tally, self._train
+        while len(self._unread) > leave and self.result is None:
+            metrics = jax.device_get(self._unread.popleft())
+            step = self.step - len(self._unread)
+            now = time.monotonic()
+            tally.seconds, self._clock = tally.seconds + now - self._clock, now
+            tally.tokens += int(metrics["tokens"])
+            if metrics["skipped"]:
+                tally.skipped += 1
+                tally.skipped_in_a_row += 1
+                if tally.skipped == 1:
+                    logger.warning("%s: step %d was not finite, and was skipped.", self.name, step)
+            else:
+                tally.skipped_in_a_row = 0
+                tally.loss_sum += float(metrics["loss"]) * float(metrics["weight"])
+                tally.weight += float(metrics["weight"])
+            evaluates = bool(train.eval_every) and step % (train.eval_every or 1) == 0
+            diverged = tally.skipped_in_a_row >= min(train.max_skipped, max(train.steps - 1, 1))
+            if step % train.log_every == 0 or step == train.steps or evaluates or diverged:
+                self._write_row(step, float(metrics["gradient_norm"]), evaluates and not diverged)
+            if diverged:
+                self._conclude("diverged", step - tally.skipped_in_a_row + 1, {})
+
+    def _write_row(self, step: int, gradient_norm: float, evaluates: bool) -> None:
+        tally, config = self._tally, self.job.config
+        seconds, tokens, before = self._last_row
+        elapsed = max(tally.seconds - seconds, 1e-9)
+        share = schedule(config.optimizer, config.train.steps, max(step - 1 - tally.skipped, 0))
+        row = {
+            "step": step,
+            "loss": tally.loss_sum / tally.weight if tally.weight else math.nan,
+            "learning_rate": config.optimizer.learning_rate * float(share),
+            "gradient_norm": gradient_norm,
+            "skipped": tally.skipped,
+            "tokens_per_second": (tally.tokens - tokens) / elapsed,
+        }
+        left = elapsed / (step - before) * (config.train.steps - step)
+        self._display.update(
+            self.name, step, config.train.steps, row["loss"], row["tokens_per_second"], left
+        )
+        if evaluates:
+            total, weight = self.job.task.total_loss(
+                self.state.params, "valid", self.program.feeder
+            )
+            row["valid_loss"] = total / weight if weight else math.nan
+            self._clock = time.monotonic()
+        tally.loss_sum = tally.weight = 0.0
+        self._last_row = (tally.seconds, tally.tokens, step)
+        if self._log:
+            self._log.add(row)
+
+    def _finish(self) -> None:
+        train, task, params = self._train, self.job.task, self.state.params
+        self._display.status(self.name, self.step, train.steps, "evaluating")
+        if train.average_checkpoints > 1:
+            self._checkpoints.wait()
+            saved = saved_steps(self.folder.checkpoints)
+            planned = [*range(train.checkpoint_every, self.step, train.checkpoint_every), self.step]
+            steps = [step for step in planned[-train.average_checkpoints :] if step in saved]
+            if len(steps) < train.average_checkpoints:
+                logger.warning("Only the checkpoints of steps %s are there to average.", steps)
+            like = self.program.abstract_state.params
+            params = results.average_weights(self.folder, self._checkpoints, steps, like)
+        splits = [name for name in ("valid", "test") if name in task.corpus.splits]
+        scores = {name: task.evaluate(params, name, self.program.feeder) for name in splits}
+        if all(math.isfinite(score["loss"] or 0) for score in scores.values()):
+            self._conclude("finished", self.step, scores)
+        else:
+            self._conclude("diverged", self.step, {})
+
+    def _conclude(self, status: str, step: int, scores: dict[str, Any]) -> None:
+        self._checkpoints.wait()
+        self.result = {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "step": step,
+            "parameters": self.program.parameters,
+            "valid": scores.get("valid"),
+            "test": scores.get("test"),
+            "tokens": self._tally.tokens,
+            "seconds": self._tally.seconds,
+            "skipped_steps": self._tally.skipped,
+            "replanned": self.folder.manifest().replanned,
+            "data_hashes": self.job.task.corpus.hashes,
+            "data_notes": self.job.task.corpus.notes,
+        } | results.environment(self.program.mesh)
+        with hosts.together():
+            if self._log:
+                self._log.flush()
+                if self._alone:
+                    results.write_figures(self.folder, self.job.task, self._log.rows, self.result)
+                files.write_json(self.folder.path / "result.json", self.result)
+
+
+def _items(state: TrainState) -> dict[str, Any]:
+    return {"params": state.params, "optimizer": by_path(dataclasses.replace(state, params=None))}

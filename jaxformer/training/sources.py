@@ -1,0 +1,129 @@
+"""Where trained weights come from: one of our runs, a Hugging Face folder or a hub name."""
+
+import dataclasses
+import logging
+import os
+from typing import Any
+
+import jax
+
+from jaxformer.config import MeshConfig, RunConfig, Settings, from_dict, to_dict
+from jaxformer.config.files import merge
+from jaxformer.config.registry import plugin_hashes
+from jaxformer.data import Tokenizer
+from jaxformer.errors import InputError
+from jaxformer.models import Encoder, Model, param_shapes
+from jaxformer.tasks import TASKS, task_name
+from jaxformer.training.checkpoints import Checkpoints, saved_steps
+from jaxformer.training.folder import RunFolder
+from jaxformer.training.mesh import build_mesh, check_model_divides, distribute, sharded_params
+
+logger = logging.getLogger(__name__)
+Source = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A model as it was stored. `params` is None until the weights are read."""
+
+    config: RunConfig
+    labels: tuple[str, ...] | None
+    tokenizer: Tokenizer | None = None
+    params: Any = None
+
+    @property
+    def model(self) -> Model:
+        if self.config.task == "classification" and self.labels is None:
+            return Encoder(self.config.model, self.config.runtime)
+        return TASKS[self.config.task].build_model(self.config, len(self.labels or ()))
+
+
+def is_run(source: Source) -> bool:
+    """Whether `source` is one of our folders."""
+    folder = RunFolder(source)
+    if folder.holds_run():
+        return True
+    if folder.path.is_dir() and (folder.path / "study.yaml").exists():
+        raise InputError(f"{source} is a study. Name one of the runs under {source}/runs.")
+    return False
+
+
+def read_architecture(source: Source, changes: Settings | None = None) -> Stored:
+    """What `source` is, with dotted `changes` applied, and without reading its weights."""
+    if is_run(source):
+        folder = RunFolder(source)
+        settings, labels = folder.settings(), folder.manifest().labels
+        # How it was computed then says nothing about the machine it is on now.
+        del settings["mesh"], settings["runtime"]
+    else:
+        from jaxformer import hub
+
+        model, labels = hub.read_architecture(os.fspath(source))
+        settings = {"task": task_name(model), "model": to_dict(model.config)}
+    config = from_dict(RunConfig, merge(settings, changes or {}))
+    if config.task != settings["task"]:
+        raise InputError(
+            f"{source} is a model for {settings['task']}. To use it for {config.task}, "
+            f"fine-tune it with init_from={source}."
+        )
+    return Stored(config, None if labels is None else tuple(labels))
+
+
+def read_model(source: Source, changes: Settings | None = None) -> Stored:
+    """`source` with its weights: on one device, or spread as `mesh.*` in `changes` says."""
+    stored = read_architecture(source, changes)
+    model, layout = stored.model, stored.config.mesh
+    if changes:
+        check_same_shapes(
+            param_shapes(read_architecture(source).model), param_shapes(model), source
+        )
+    mesh = build_mesh(layout, jax.local_devices()[:1] if layout == MeshConfig() else None)
+    check_model_divides(model.config, mesh)
+    like = sharded_params(model, mesh)
+    if mesh.size == 1:  # Plain single-device arrays, which fit into any code of the user's.
+        device = jax.sharding.SingleDeviceSharding(mesh.devices.item())
+        like = jax.tree.map(lambda leaf: leaf.update(sharding=device), like)
+
+    if is_run(source):
+        folder = RunFolder(source)
+        _warn_of_edits(folder, stored.config)
+        params, tokenizer = read_params(folder, like), folder.tokenizer()
+    else:
+        from jaxformer import hub
+
+        _, variables, tokenizer, _ = hub.import_model(os.fspath(source), stored.config.runtime)
+        params = variables["params"] if mesh.size == 1 else distribute(variables["params"], like)
+    return dataclasses.replace(stored, tokenizer=tokenizer, params=params)
+
+
+def read_params(folder: RunFolder, like: Any) -> Any:
+    """A run's weights: the average of its last checkpoints if it made one, or else the newest."""
+    steps = saved_steps(folder.checkpoints)
+    averaged = bool(steps) and saved_steps(folder.average)[-1:] == steps[-1:]
+    checkpoints = Checkpoints(folder.average if averaged else folder.checkpoints)
+    try:
+        return checkpoints.restore_newest({"params": like})[1]["params"]
+    finally:
+        checkpoints.close()
+
+
+def check_same_shapes(stored: Any, wanted: Any, source: object) -> None:
+    """Raises unless two trees of parameters have the same paths and shapes."""
+    have, need = (
+        {jax.tree_util.keystr(p, simple=True, separator="/"): x.shape for p, x in leaves}
+        for leaves in (jax.tree.leaves_with_path(stored), jax.tree.leaves_with_path(wanted))
+    )
+    for path in sorted(have | need):
+        if have.get(path) != need.get(path):
+            raise InputError(
+                f"The weights of {source} do not fit this model: {path} is "
+                f"{have.get(path, 'absent')} there and {need.get(path, 'absent')} here. "
+                "Leave out the model settings that change the parameters."
+            )
+
+
+def _warn_of_edits(folder: RunFolder, config: RunConfig) -> None:
+    then = folder.manifest().hashes
+    for name, digest in plugin_hashes(config.model).items():
+        if then.get(f"source of {name}", digest) != digest:
+            logger.warning("The source of %s has changed since %s was saved.", name, folder.path)
