@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxformer.errors import InputError
+from jaxformer.nn.axes import platform
 
 
 @struct.dataclass
@@ -18,11 +19,19 @@ class KeyValues:
 
     def write(self, new: "KeyValues", slot: jax.Array) -> "KeyValues":
         """A copy with `new` in the slots from `slot` on."""
-        return jax.tree.map(
-            lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x.astype(old.dtype), slot, 2),
-            self,
-            new,
-        )
+
+        def update(old: KeyValues) -> KeyValues:
+            return jax.tree.map(
+                lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b.astype(a.dtype), slot, 2),
+                old,
+                new,
+            )
+
+        if platform() != "cpu" or not isinstance(slot, jax.core.Tracer):
+            return update(self)
+        # With one row or one head, XLA on CPU repeats the update inside each of its readers, and
+        # copies the whole cache for them. It cannot do that across a conditional.
+        return jax.lax.cond(slot < self.keys.shape[2], update, lambda old: old, self)
 
 
 @struct.dataclass
