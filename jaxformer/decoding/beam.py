@@ -15,6 +15,7 @@ from jaxformer.decoding.steps import Prompts, extend, prefill, replicated
 from jaxformer.decoding.weights import per_layer
 from jaxformer.errors import InputError
 from jaxformer.nn import Cache
+from jaxformer.nn.axes import platform
 
 
 class Beams(NamedTuple):
@@ -116,7 +117,7 @@ def search(
         return jax.tree.map(lambda x: jnp.repeat(x, beams, axis=0), tree)
 
     def step(state: _State) -> _State:
-        cache = _follow(state.cache, state.parents)
+        cache = _follow(model, state)
         latest = state.history[:, :, cache.index].ravel()
         logits, cache = extend(model, variables, cache, latest, repeat(state.active))
         return grow(state.replace(cache=cache), logits)  # type: ignore[attr-defined]
@@ -183,13 +184,25 @@ def _take(x: jax.Array, index: jax.Array) -> jax.Array:
     return jax.vmap(lambda row, own: row[own])(x, index)
 
 
-def _follow(cache: Cache, parents: jax.Array) -> Cache:
-    """Gives each beam its parent's state. `valid` and `positions` are the same for all of them."""
-    batch, beams = parents.shape
+def _follow(model: Generative, state: _State) -> Cache:
+    """Gives each beam its parent's cache. `valid` and `positions` are the same for all of them."""
+    cache, (batch, beams) = state.cache, state.parents.shape
     if beams == 1:
         return cache
 
     def gather(x: jax.Array) -> jax.Array:
-        return _take(x.reshape(batch, beams, *x.shape[1:]), parents).reshape(x.shape)
+        return _take(x.reshape(batch, beams, *x.shape[1:]), state.parents).reshape(x.shape)
 
-    return cache.replace(layers=jax.tree.map(gather, cache.layers))  # type: ignore[attr-defined]
+    def move(slot: jax.Array, layers: Any) -> Any:
+        def one(x: jax.Array) -> jax.Array:
+            moved = gather(jax.lax.dynamic_slice_in_dim(x, slot, 1, axis=2))
+            return jax.lax.dynamic_update_slice_in_dim(x, moved, slot, axis=2)
+
+        return jax.tree.map(one, layers)
+
+    if model.config.attention == "standard" and platform() == "cpu":
+        # Beams differ only in the slots written since the prefill, so move just those, in place.
+        layers = jax.lax.fori_loop(cache.index - state.step + 1, cache.index, move, cache.layers)
+    else:
+        layers = jax.tree.map(gather, cache.layers)
+    return cache.replace(layers=layers)  # type: ignore[attr-defined]

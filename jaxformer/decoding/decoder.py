@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxformer.decoding import arguments, beam, sampling
+from jaxformer.decoding import arguments, beam, products, sampling
 from jaxformer.decoding.arguments import Generative
 from jaxformer.decoding.batches import batches, bucket, column, pad
-from jaxformer.decoding.rules import EMPTY, Rules, make_rules
+from jaxformer.decoding.rules import EMPTY, make_rules
 from jaxformer.decoding.sampler import Sampler, make_sampler
 from jaxformer.decoding.steps import Prompts
-from jaxformer.decoding.weights import prepare
+from jaxformer.decoding.weights import prepare, transpose_large
 from jaxformer.errors import InputError, RunError
 from jaxformer.models import Seq2Seq, init_cache
 
@@ -76,7 +76,8 @@ class Decoder:
     ) -> list[list[int]]:
         """New ids for each prompt. When a language model's context fills, its later half stays."""
         start, limits = self._check(prompts, start_ids, max_new_tokens)
-        sampler, checked = _sampler(seed, temperature, top_k, top_p), self._rules(rules)
+        sampler = _sampler(seed, temperature, top_k, top_p)
+        checked = make_rules(self.vocab_size, **rules)
         outputs: list[list[int]] = [[] for _ in prompts]
         windows = {i: list(prompt) for i, prompt in enumerate(prompts)}
         while windows:
@@ -87,8 +88,9 @@ class Decoder:
             ):
                 numbers = [rows[i] for i in chosen]
                 own = _numbered(sampler, numbers, [len(outputs[i]) for i in numbers], batch)
+                weights = self._weights(len(batch.tokens))
                 found = jax.device_get(
-                    sampling.sample(self.model, self.variables, batch, checked, own, steps)
+                    sampling.sample(self.model, weights, batch, checked, own, steps)
                 )
                 for row, i in enumerate(numbers):
                     length, finished = found.lengths[row], found.finished[row]
@@ -116,7 +118,8 @@ class Decoder:
     ) -> Iterator[int]:
         """The ids that `generate` gives for this one prompt, each as soon as it is known."""
         start, (limit,) = self._check([prompt], start_ids, max_new_tokens)
-        sampler, checked = _sampler(seed, temperature, top_k, top_p), self._rules(rules)
+        sampler = _sampler(seed, temperature, top_k, top_p)
+        checked = make_rules(self.vocab_size, **rules)
 
         def tokens() -> Iterator[int]:
             window, made, stops = list(prompt), 0, set(checked.stop_ids.tolist())
@@ -154,7 +157,7 @@ class Decoder:
         """Each prompt's `n_best` hypotheses, best first. A `beam_size` of 1 is greedy."""
         penalty = beam.check_beams(beam_size, n_best, length_penalty)
         start, limits = self._check(prompts, start_ids, max_new_tokens)
-        checked = self._rules(rules)
+        checked = make_rules(self.vocab_size, **rules)
         rooms = [self._room(*pair) for pair in zip(prompts, limits, strict=True)]
         if max_new_tokens is not None and rooms != limits:
             raise InputError(
@@ -165,9 +168,8 @@ class Decoder:
         for chosen, batch, steps in self._batches(
             prompts, rooms, start, max_new_tokens, batch_size, beam_size
         ):
-            found = beam.search(
-                self.model, self.variables, batch, checked, penalty, beam_size, steps
-            )
+            weights = self._weights(len(batch.tokens) * beam_size)
+            found = beam.search(self.model, weights, batch, checked, penalty, beam_size, steps)
             for i, *row in zip(chosen, *jax.device_get(found), strict=False):
                 results[i] = [
                     Hypothesis(ids[: length - finished].tolist(), float(score), bool(finished))
@@ -179,8 +181,12 @@ class Decoder:
         self._report([best.finished for best, *_ in results])
         return results
 
-    def _rules(self, rules: dict[str, Any]) -> Rules:
-        return make_rules(self.vocab_size, **rules)
+    def _weights(self, rows: int) -> Any:
+        return self._transposed if rows > 1 and products.applies(self.model) else self.variables
+
+    @functools.cached_property
+    def _transposed(self) -> Any:
+        return transpose_large(self.model, self.variables)
 
     def _check(
         self, prompts: Sequence[Ids], start_ids: Ids, new: int | None

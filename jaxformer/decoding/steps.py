@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxformer.decoding.arguments import Generative
+from jaxformer.decoding.products import fast_products
 from jaxformer.decoding.rules import EMPTY
 from jaxformer.models import init_cache
 from jaxformer.nn import Cache, constrain
@@ -48,8 +49,7 @@ def prefill(
         history = jnp.broadcast_to(prompts.start, (batch, prompts.start.shape[-1]))
         inputs = (history, model.apply(variables, tokens, mask, method="encode"), mask)
     cache = init_cache(model, batch, history.shape[1] + steps)
-    hidden, cache = model.apply(variables, *inputs, cache=cache, method="hidden")
-    logits = model.apply(variables, hidden[:, -1], method="logits")
+    logits, cache = _last_logits(model, variables, *inputs, cache=cache)
     return logits, cache, jnp.pad(history, ((0, 0), (0, steps)), constant_values=EMPTY)
 
 
@@ -61,9 +61,7 @@ def extend(
     chex.assert_equal_shape([tokens, active])
     mask = {"mask" if cache.memory is None else "target_mask": active[:, None]}
     tokens = jnp.where(active, tokens, 0)[:, None]
-    hidden, cache = model.apply(variables, tokens, cache=cache, method="hidden", **mask)
-    logits = model.apply(variables, hidden[:, 0], method="logits")
-    return logits, cache
+    return _last_logits(model, variables, tokens, cache=cache, **mask)
 
 
 def replicated(tree: Any) -> Any:
@@ -76,3 +74,9 @@ def for_inference(model: Any) -> Any:
     if model.runtime.kernel in ("auto", "reference"):
         return model
     return model.clone(runtime=dataclasses.replace(model.runtime, kernel="auto"))
+
+
+def _last_logits(model: Any, variables: Any, *inputs: Any, **options: Any) -> tuple[Any, Cache]:
+    with fast_products(model):
+        hidden, cache = model.apply(variables, *inputs, method="hidden", **options)
+        return model.apply(variables, hidden[:, -1], method="logits"), cache

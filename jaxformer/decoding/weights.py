@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 
 from jaxformer.config.registry import plugin_hashes
+from jaxformer.decoding import products
 from jaxformer.decoding.arguments import Generative
 from jaxformer.errors import InputError
 from jaxformer.nn.block import compute_dtype
@@ -38,6 +40,30 @@ def prepare(model: Generative, variables: Any) -> Any:
     # A user's own layer may want its kernel in float32.
     cast = None if plugin_hashes(model.config) else dtype
     return per_layer(variables, functools.partial(_copies, dtype=cast))
+
+
+def transpose_large(model: Generative, variables: Any) -> Any:
+    """Prepared weights for several rows at a time: on a CPU, the decoder's large kernels turned.
+
+    That takes a copy of them, so it is not done for a model that is large beside the free memory.
+    """
+    params = variables["params"]
+    turned = {"decoder": params["decoder"], "head": params.get("head", {})}
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(turned))
+    if plugin_hashes(model.config) or size > psutil.virtual_memory().available // 4:
+        return variables
+
+    def turn(node: Any) -> Any:
+        if not _has_kernel(node) or node["kernel"].size < products.LARGE:
+            return node
+        others = {name: value for name, value in node.items() if name != "kernel"}
+        return {**others, products.TRANSPOSED: node["kernel"].T}
+
+    return {"params": {**params, **jax.tree.map(turn, turned, is_leaf=_has_kernel)}}
+
+
+def _has_kernel(node: Any) -> bool:
+    return isinstance(node, Mapping) and "kernel" in node
 
 
 def _views(blocks: Any) -> tuple[Any, ...]:
