@@ -1,0 +1,111 @@
+"""Export, checked by importing the result. test_parity.py checks it against transformers."""
+
+import json
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+
+import jaxformer as jf
+from jaxformer import hub
+from jaxformer.config import ModelConfig
+from jaxformer.config.registry import load_plugin
+
+
+def test_round_trip(case, models, random_variables, outputs, tmp_path):
+    model = models[case]
+    variables = random_variables(model)
+    hub.export_hf(tmp_path, model, variables)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == case.split("-")[0]
+    loaded, weights, tokenizer, _ = hub.import_model(tmp_path)
+    assert (type(loaded), tokenizer) == (type(model), None)
+    assert hub.read_architecture(tmp_path)[0] == loaded
+    if "-" in case:
+        np.testing.assert_allclose(outputs(loaded, weights), outputs(model, variables), atol=1e-4)
+    else:
+        chex.assert_trees_all_equal(weights, variables)
+
+
+def test_tokenizer_and_labels_go_along(models, random_variables, tmp_path):
+    model, labels = models["bert"], ["no", "peut-être", "yes"]
+    tokenizer = jf.Tokenizer.train("char", ["some text"], task="classification")
+    hub.export_hf(tmp_path, model, random_variables(model), tokenizer, labels)
+    _, _, loaded, names = hub.import_model(tmp_path)
+    assert (loaded.fingerprint, names) == (tokenizer.fingerprint, labels)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        ("gpt2", {"position": "alibi"}, "GPT-2, needs model.position=learned, not alibi. "),
+        ("gpt2", {"norm_placement": "post"}, "needs model.norm_placement=pre, not post. "),
+        ("gpt2", {"residual": False, "window": 4}, "model.window=null, not 4; model.residual=true"),
+        ("gpt2", {"ffn": "none"}, "model.ffn=gelu, not none. "),
+        ("gpt2", {"head_dim": 8}, "model.head_dim=4, not 8"),
+        ("gpt2", {"heads": 3, "head_dim": 5}, "model.heads"),
+        ("llama", {"qk_norm": True}, "Llama, needs model.qk_norm=false, not true. "),
+        ("llama", {"ffn": "relu2"}, "model.ffn=swiglu, not relu2. "),
+        ("llama", {"head_bias": True}, "model.head_bias=false, not true. "),
+        ("bert", {"pooling": "mean"}, "BERT, needs model.pooling=first, not mean. "),
+        ("bert", {"pooler": False}, "model.pooler=true"),
+        ("t5", {"decoder_ffn_width": 8}, "T5, needs model.decoder_ffn_width=64, not 8. "),
+        ("marian", {"norm_eps": 0.1}, "Marian, needs model.norm_eps=1e-05, not 0.1. "),
+        ("marian", {"norm_placement": "pre"}, "model.norm_placement=post, not pre. "),
+    ],
+)
+def test_the_switch_in_the_way_is_named(case, changes, message, models, tmp_path):
+    model = models[case].clone(config=models[case].config.replace(**changes))
+    with pytest.raises(jf.InputError) as error:
+        hub.export_hf(tmp_path / "out", model, {})
+    assert message in str(error.value)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_registered_variant_is_named(tmp_path):
+    load_plugin(Path(__file__).parents[1] / "plugins" / "gated_attention.py")
+    with pytest.raises(jf.InputError, match=r"model\.attention=standard, not gated"):
+        hub.export_hf(tmp_path, jf.LanguageModel(ModelConfig(attention="gated")), {})
+
+
+def test_nothing_is_overwritten(models, random_variables, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    for target in (tmp_path, tmp_path / "config.json"):
+        with pytest.raises(jf.InputError, match="not an empty folder"):
+            hub.export_hf(target, models["gpt2"], random_variables(models["gpt2"]))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_failed_write_leaves_the_folder_empty(models, random_variables, tmp_path, monkeypatch):
+    def full(self, folder):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(jf.Tokenizer, "save", full)
+    model, tokenizer = models["gpt2"], jf.Tokenizer.train("char", ["abc"])
+    with pytest.raises(OSError, match="No space"):
+        hub.export_hf(tmp_path, model, random_variables(model), tokenizer)
+    assert not list(tmp_path.iterdir())
+
+
+def test_arguments_that_do_not_fit_the_model(models, random_variables, tmp_path):
+    with pytest.raises(jf.InputError, match="do not fit the model at params/head/"):
+        hub.export_hf(tmp_path, models["gpt2"], random_variables(models["gpt2-classic"]))
+    with pytest.raises(jf.InputError, match="3 classes, but 2 labels"):
+        hub.export_hf(tmp_path, models["bert"], {}, None, ["a", "b"])
+
+
+def test_command(cli, models, random_variables, tmp_path):
+    model, tokenizer = models["gpt2"], jf.Tokenizer.train("char", ["some text"])
+    variables = random_variables(model)
+    hub.export_hf(tmp_path / "in", model, variables, tokenizer)
+    arguments = ["export", tmp_path / "in", "--format", "hf", "--out", tmp_path / "out"]
+
+    refused = cli(*arguments, "--beam-size", 2)
+    assert refused.exit_code == 2
+    assert "Only --format stablehlo takes --beam-size" in refused.stderr
+    assert "Wrote a GPT2LMHeadModel" in cli(*arguments).stdout
+    chex.assert_trees_all_equal(hub.import_model(tmp_path / "out")[1], variables)
+    again = cli(*arguments)
+    assert again.exit_code == 2
+    assert "not an empty folder" in again.stderr
