@@ -35,6 +35,7 @@ FAMILIES = {
     Seq2Seq: "seq2seq",
 }
 COMPONENTS = ("embedding", "position", "attention", "cross_attention", "ffn", "norm", "head")
+MAX_LENGTH = 10**9
 _FLOAT32 = 4
 
 
@@ -113,8 +114,8 @@ def describe(model: Model, length: int | None = None) -> dict[str, Any]:
     """The architecture, and its costs for one row of `length` tokens (by default `max_len`)."""
     config = model.config
     length = config.max_len if length is None else length
-    if length < 1:
-        raise InputError(f"The length is {length}, but it must be at least 1 token.")
+    if not 1 <= length <= MAX_LENGTH:
+        raise InputError(f"The length is {length}, but it must be from 1 to {MAX_LENGTH:,} tokens.")
     shapes = param_shapes(model)
     components = dict.fromkeys(COMPONENTS, 0)
     for path, leaf in flatten_dict(shapes).items():

@@ -1,0 +1,74 @@
+"""One traced pass over a text, reduced on the device to what an inspection shows."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxformer.analysis.costs import StackPlan, stacks
+from jaxformer.analysis.tracing import trace
+from jaxformer.config import ModelConfig
+from jaxformer.models import Classifier, Encoder, Model
+from jaxformer.nn.norms import normalize
+
+SUBLAYERS = ("attention", "cross_attention", "ffn")
+PREDICTIONS = 5
+
+
+class _FinalNorm(nn.Module):
+    """A stack's last step alone. It takes the stack's own parameters."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return normalize(self.config, x, "final_norm") if self.config.has_final_norm else x
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def measure(model: Model, variables: Any, *tokens: jax.Array) -> dict[str, Any]:
+    """Arrays by name, from one row of `tokens` [1, length] for each stack.
+
+    STACK.stream: [layers + 1, length], the lengths entering each block and leaving the last.
+    STACK.SUBLAYER.update: [layers, length]. STACK.SUBLAYER.weights: [layers, heads, query, key].
+    lens: probabilities and ids, each [layers + 1, length or 1, predictions]; None without a head.
+    """
+    _, seen = trace(model, variables, *tokens)
+    found: dict[str, Any] = {}
+    for stack in stacks(model):
+        layers = range(stack.config.layers)
+        names = ["embedding", *(f"{layer}.output" for layer in layers)]
+        stream = jnp.concatenate([seen[f"{stack.name}.{name}"] for name in names])
+        found[f"{stack.name}.stream"] = _length(stream)
+        for part in (f"{sub}.{what}" for sub in SUBLAYERS for what in ("update", "weights")):
+            if f"{stack.name}.0.{part}" in seen:
+                values = jnp.concatenate([seen[f"{stack.name}.{n}.{part}"] for n in layers])
+                is_update = part.endswith("update")
+                found[f"{stack.name}.{part}"] = _length(values) if is_update else values
+    found["lens"] = None if isinstance(model, Encoder) else _lens(model, variables, stack, stream)
+    return found
+
+
+def _length(vectors: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(vectors.astype(jnp.float32), axis=-1)
+
+
+def _lens(model: Model, variables: Any, stack: StackPlan, stream: jax.Array) -> Any:
+    """The model's own final norm and head, applied to the stream at every depth."""
+
+    def head(module: Any, hidden: jax.Array) -> jax.Array:
+        if isinstance(module, Classifier):
+            return module.head(module.pool(hidden))
+        return module.logits(hidden)[0]
+
+    def predict(x: jax.Array) -> Any:
+        hidden = _FinalNorm(stack.config).apply(
+            {"params": variables["params"][stack.name]}, x[None]
+        )
+        logits: Any = model.apply(variables, hidden, method=head)
+        return jax.lax.top_k(jax.nn.softmax(logits), min(PREDICTIONS, logits.shape[-1]))
+
+    # One depth at a time: a large vocabulary's logits would otherwise dwarf everything else.
+    return jax.lax.map(predict, stream)

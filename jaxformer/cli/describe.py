@@ -1,0 +1,56 @@
+"""`jaxformer describe`: an architecture and its costs."""
+
+import logging
+import os
+from typing import Annotated
+
+import typer
+
+from jaxformer.cli.common import Json, Plugins, console, print_json, printable, start
+from jaxformer.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def command(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="CONFIG|MODEL [CONFIG|MODEL] [KEY=VALUE]...",
+            help="A preset, YAML file, run, hub name or config.json; another to set beside it; "
+            "and settings to change in both.",
+        ),
+    ],
+    length: Annotated[
+        int | None,
+        typer.Option(help="Tokens in a row, for the costs. By default the shorter model.max_len."),
+    ] = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Show an architecture, its parameters and its costs, without loading weights."""
+    overrides = [word for word in arguments if "=" in word and not os.path.exists(word)]
+    sources = [word for word in arguments if word not in overrides]
+    if not 1 <= len(sources) <= 2:
+        raise InputError(
+            f"Name one model or two, not {len(sources)}, as in `jaxformer describe lm-2017 "
+            "lm-modern`. Write settings as key=value."
+        )
+    start(plugins)
+    from jaxformer import api
+    from jaxformer.analysis.costs import describe
+    from jaxformer.reports.description import description_table
+
+    models = [api.architecture(source, overrides) for source in sources]
+    if length is None:
+        length = min(model.config.max_len for model in models)
+    found = []
+    for source, model in zip(sources, models, strict=True):
+        found.append({"name": printable(source), **describe(model, length)})
+        if model.config.position == "learned" and length > model.config.max_len:
+            message = "%s has only %d learned positions, so it cannot run at this length as it is."
+            logger.warning(message, source, model.config.max_len)
+    if as_json:
+        print_json(found[0] if len(found) == 1 else found)
+    else:
+        console().print(description_table(found))

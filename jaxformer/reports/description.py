@@ -1,0 +1,156 @@
+"""What `analysis.costs.describe` found for one model or several, as a table for the terminal."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+Description = dict[str, Any]
+
+# What is not listed, a registered variant for one, goes by its name in the config.
+_WORDS = {
+    "language_model": "decoder only",
+    "classifier": "encoder with a classifier",
+    "encoder": "encoder only",
+    "seq2seq": "encoder-decoder",
+    "rope": "RoPE",
+    "alibi": "ALiBi",
+    "relative": "relative buckets",
+    "layernorm": "LayerNorm",
+    "rmsnorm": "RMSNorm",
+    "gelu": "GELU",
+    "gelu_tanh": "GELU (tanh)",
+    "relu": "ReLU",
+    "relu2": "squared ReLU",
+    "silu": "SiLU",
+    "swiglu": "SwiGLU",
+    "geglu": "GeGLU",
+}
+_COMPONENTS = {
+    "embedding": "embedding",
+    "position": "positions",
+    "attention": "attention",
+    "cross_attention": "cross-attention",
+    "ffn": "feed-forward",
+    "norm": "norms",
+    "head": "head",
+}
+
+
+def description_table(models: Sequence[Description]) -> RenderableType:
+    """A column for each description, which has a `name`. All are at the same length."""
+    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False)
+    table.add_column(no_wrap=True)
+    for model in models:
+        table.add_column(Text(model["name"]), overflow="fold")
+
+    def row(label: str, cell: Callable[[Description], str]) -> None:
+        table.add_row(Text(label), *(Text(cell(model)) for model in models))
+
+    row("Positions", _positions)
+    row("Norm", _norm)
+    row("Feed-forward", lambda m: _each_side(m, _feed_forward))
+    row("Keys and values", lambda m: _each_side(m, _sharing))
+    table.add_section()
+    row("Family", lambda m: _WORDS[m["family"]])
+    row("Layers", lambda m: _each_side(m, lambda side: str(side["layers"])))
+    row("Width", lambda m: f"{m['width']:,}")
+    row("Heads", lambda m: _each_side(m, lambda side: f"{side['heads']} of {side['head_dim']}"))
+    row("Vocabulary", lambda m: _each_side(m, lambda side: f"{side['vocab_size']:,}"))
+    if any(_extras(model) for model in models):
+        row("Also", lambda m: _extras(m) or "-")
+    table.add_section()
+    row("Parameters", lambda m: f"{m['parameters']:,}")
+    for key, label in _COMPONENTS.items():
+        if any(m["parameters_by_component"][key] or key == "head" for m in models):
+            table.add_row(Text(f"  {label}"), *(Text(_component(m, key)) for m in models))
+    table.add_section()
+    row("Length", lambda m: f"{m['length']:,} tokens")
+    row("FLOPs per token", lambda m: f"{_count(m['forward_flops_per_token'])} forward")
+    row("  in training", lambda m: _count(m["flops_per_token"]))
+    row("  growing with length", lambda m: f"{m['attention_flops_share']:.1%}")
+    row("KV cache per token", _cache)
+    row("Attention memory", lambda m: _bytes(m["attention_bytes"]))
+    row("  one layer's", lambda m: _bytes(m["attention_bytes_per_layer"]))
+
+    notes = [
+        "FLOPs count matrix products, at 2 for each multiply-add.",
+        "Attention memory is one row's float32 weights, and quadruples when the length doubles. "
+        "Fused kernels never hold them.",
+    ]
+    if any(model["decoder"] for model in models):
+        notes.append("A translator's token is one of the target and one of the source.")
+    return Group(table, Text("\n" + " ".join(notes), style="dim"))
+
+
+def _word(name: str) -> str:
+    return _WORDS.get(name, name)
+
+
+def _each_side(model: Description, cell: Callable[[Description], str]) -> str:
+    first, second = cell(model), cell(model | (model["decoder"] or {}))
+    return first if first == second else f"encoder: {first}\ndecoder: {second}"
+
+
+def _positions(model: Description) -> str:
+    limit = f", up to {model['max_len']:,}" if model["position"] == "learned" else ""
+    return _word(model["position"]) + limit
+
+
+def _norm(model: Description) -> str:
+    if model["norm"] == "none":
+        return "none"
+    return f"{_word(model['norm'])}, {model['norm_placement']}-norm"
+
+
+def _feed_forward(model: Description) -> str:
+    if model["ffn"] == "none":
+        return "none"
+    ratio = model["ffn_width"] / model["width"]
+    return f"{_word(model['ffn'])}, {model['ffn_width']:,} ({ratio:.3g} x width)"
+
+
+def _sharing(model: Description) -> str:
+    heads, shared = model["heads"], model["kv_heads"]
+    if shared == heads:
+        return "not shared (multi-head)"
+    return f"{shared} for {heads} heads ({'multi' if shared == 1 else 'grouped'}-query)"
+
+
+def _extras(model: Description) -> str:
+    extras = {
+        f"{model['attention']} attention": model["attention"] != "standard",
+        f"window of {model['window']}": model["window"],
+        "QK-norm": model["qk_norm"],
+        "no residuals": not model["residual"],
+    }
+    return ", ".join(text for text, present in extras.items() if present)
+
+
+def _component(model: Description, key: str) -> str:
+    count = model["parameters_by_component"][key]
+    tied = model["tie_embeddings"] and model["family"] in ("language_model", "seq2seq")
+    if key == "head" and tied:
+        return f"{count:,} (tied)"
+    return f"{count:,} ({count / model['parameters']:.1%})" if count else "0"
+
+
+def _cache(model: Description) -> str:
+    size = model["kv_cache_bytes"]
+    return "no cache" if size is None else f"{_bytes(size)} in {model['precision']}"
+
+
+def _count(value: float) -> str:
+    return _scaled(value, 1000, ("", "K", "M", "G", "T", "P"))
+
+
+def _bytes(value: float) -> str:
+    return _scaled(value, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
+
+
+def _scaled(value: float, step: int, units: Sequence[str]) -> str:
+    power = max(n for n in range(len(units)) if n == 0 or value >= step**n)
+    return f"{value / step**power:.4g} {units[power]}".strip()

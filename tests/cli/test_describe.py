@@ -1,0 +1,77 @@
+"""`jaxformer describe`."""
+
+import json
+import re
+
+import pytest
+
+LLAMA_70B = {
+    "model_type": "llama",
+    "vocab_size": 32_000,
+    "max_position_embeddings": 4096,
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+
+
+@pytest.fixture
+def llama(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    return "config.json"
+
+
+def rows(output):
+    cells = [re.split(r"\s{2,}", line.strip()) for line in output.splitlines()]
+    return {label: rest for label, *rest in cells}
+
+
+def test_a_bare_config_of_70_billion(cli, llama):
+    result = cli("describe", llama, "runtime.precision=bfloat16", "--length", 8192, "--json")
+    found = json.loads(result.stdout)
+    assert found["parameters"] == sum(found["parameters_by_component"].values()) == 68_976_648_192
+    assert found["kv_cache_bytes"] == 2 * 80 * 8 * 128 * 2
+    assert found["attention_bytes"] == 80 * 64 * 8192**2 * 4
+
+
+def test_two_side_by_side_at_one_length(cli, llama, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    table = rows(cli("describe", "lm-2017", llama).stdout)
+    assert table["Positions"] == ["sinusoidal", "RoPE"]
+    assert table["Norm"] == ["LayerNorm, post-norm", "RMSNorm, pre-norm"]
+    assert table["Feed-forward"][1] == "SwiGLU, 28,672 (3.5 x width)"
+    assert table["Keys and values"] == ["not shared (multi-head)", "8 for 64 heads (grouped-query)"]
+    assert table["Parameters"][1] == "68,976,648,192"
+    assert table["Length"][0] == table["Length"][1]
+    both = json.loads(cli("describe", "lm-2017", llama, "model.layers=1", "--json").stdout)
+    assert [(found["name"], found["layers"]) for found in both] == [("lm-2017", 1), (llama, 1)]
+
+
+def test_a_translator_shows_each_side_and_a_classifier_no_cache(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    assert "decoder: 7" in cli("describe", "translation-tiny", "model.decoder_layers=7").stdout
+    assert rows(cli("describe", "classification-tiny").stdout)["KV cache per token"] == ["no cache"]
+
+
+def test_a_length_beyond_the_learned_positions_is_costed_with_a_warning(cli):
+    result = cli("describe", "lm-classic", "--length", 1000, "--json")
+    assert json.loads(result.stdout)["attention_bytes_per_layer"] == 6 * 1000**2 * 4
+    assert "only 128 learned positions" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model.heads=1"], "one model or two"),
+        (["lm-tiny"] * 3, "one model or two"),
+        (["lm-classic", "--length", 0], "from 1 to"),
+        (["lm-classic", "model.haeds=1"], "model.heads"),
+    ],
+)
+def test_a_mistake_exits_2(cli, arguments, message):
+    result = cli("describe", *arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
