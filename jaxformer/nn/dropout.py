@@ -16,7 +16,8 @@ def dropout(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
     words = jax.random.key_data(key)
     rows = jnp.arange(x.shape[0], dtype=jnp.uint32)[:, None]
     columns = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32)
-    bits = _mix(_mix(rows + words[0]) ^ _mix(columns + words[-1]))
+    # The words of a key such as key(0) are small, and rows and columns would share their hashes.
+    bits = _mix(_mix(rows + words[0]) ^ _mix(columns + _mix(~words[-1])))
     keep = bits.reshape(x.shape) >= jnp.uint32(int(rate * 2**32))
     return jnp.where(keep, x / (1 - rate), 0)
 
