@@ -1,6 +1,7 @@
 """What every config class shares: validation, readable errors, and conversion to plain data."""
 
 import dataclasses
+import functools
 import json
 import typing
 from collections.abc import Iterator, Mapping
@@ -34,9 +35,18 @@ Seed = Annotated[int, pydantic.Field(ge=0, lt=2**32), _Number]
 def section(cls: type[T]) -> type[T]:
     """Makes `cls` a frozen, hashable, keyword-only dataclass that validates its fields."""
     rules = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
-    return typing.cast(
-        type[T], pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)
-    )
+    built: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)
+    validate = built.__init__
+
+    @functools.wraps(validate)
+    def init(self: Any, *args: Any, **values: Any) -> None:
+        try:
+            validate(self, *args, **values)
+        except pydantic.ValidationError as error:
+            raise InputError(_explain(built, error, "")) from None
+
+    built.__init__ = init
+    return built
 
 
 class Options(Mapping[str, Any]):
@@ -96,8 +106,9 @@ def from_dict(cls: type[T], values: Any, prefix: str = "") -> T:
         built[name] = value
     try:
         return cls(**built)
-    except pydantic.ValidationError as error:
-        raise InputError(_explain(error, prefix)) from None
+    except InputError as error:  # Say it again with the whole dotted key.
+        assert isinstance(error.__context__, pydantic.ValidationError)
+        raise InputError(_explain(cls, error.__context__, prefix)) from None
 
 
 def all_keys(cls: type, prefix: str = "") -> list[str]:
@@ -127,12 +138,16 @@ def _nearest(cls: type, name: Any, prefix: str) -> str:
     return hint.replace("mean '", f"mean '{prefix}")
 
 
-def _explain(error: pydantic.ValidationError, prefix: str) -> str:
+def _explain(cls: type, error: pydantic.ValidationError, prefix: str) -> str:
     first = error.errors()[0]
     message = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not first["loc"]:
         return message
     key = f"{prefix}{first['loc'][0]}"
+    if first["type"] == "unexpected_keyword_argument" and len(first["loc"]) == 1:
+        return f"Unknown key {key!r}. {_nearest(cls, first['loc'][0], prefix)}"
+    if first["type"] == "unexpected_positional_argument":
+        return f"{cls.__name__} takes keywords only, as in {next(iter(_field_types(cls)))}=..."
     if first["type"] == "missing":
         return f"{key} is missing."
     return f"{key} is {first['input']!r}, but {message}."
