@@ -105,6 +105,8 @@ def read_settings(
         values, near, _seen = parse_yaml(path.read_bytes(), path), path.parent, (*_seen, path)
     if "variants" in values:
         raise InputError("This is a study, not a run. Use `jaxformer ablate` for it.")
+    if not isinstance(values.get("base", ""), str | os.PathLike | Mapping | RunConfig):
+        raise InputError(f"`base` must name one preset or YAML file, not {values['base']!r}.")
     base = read_settings(values.pop("base"), near=near, _seen=_seen) if "base" in values else {}
     return merge(merge(base, beside(flatten(values), near)), parse_overrides(overrides))
 
