@@ -39,6 +39,13 @@ def register(kind: str, name: str, module: type) -> None:
             f"{module.__name__} is built as {module.__name__}(config), so its first field must be "
             "`config: jaxformer.ModelConfig`. Read your own settings from config.options."
         )
+    if kind == "attention" and fields[1] != "runtime":
+        raise InputError(
+            f"An attention is built as {module.__name__}(config, runtime), so its second field "
+            "must be `runtime`. A subclass of jaxformer.nn.MultiHeadAttention has both."
+        )
+    if kind == "position" and not hasattr(module, "signal"):
+        raise InputError(f"{module.__name__} must be a subclass of jaxformer.nn.Position.")
     if registered(kind, name) not in (None, module):
         # Compiled programs are keyed by the config, which names the variant but not its code.
         sys.modules["jax"].clear_caches()
