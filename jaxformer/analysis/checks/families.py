@@ -14,6 +14,7 @@ from jaxformer.analysis.checks.probe import Probe, Run, largest
 from jaxformer.analysis.checks.report import Finding, failed, not_checked, passed
 from jaxformer.errors import InputError
 from jaxformer.models import LanguageModel, Model, Seq2Seq, init_cache
+from jaxformer.nn.recording import COLLECTION
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +63,17 @@ class Subject:
 
 
 @functools.partial(jax.jit, static_argnames=("model", "train"))
-def _forward(model: Model, params: Any, *inputs: jax.Array, train: bool = False) -> jax.Array:
-    if not train:
-        return model.apply({"params": params}, *inputs)  # type: ignore[return-value]
-    unmasked = inputs[: len(inputs) // 2]
-    rngs = {"dropout": jax.random.key(0)}
-    return model.apply({"params": params}, *unmasked, train=True, rngs=rngs)  # type: ignore[return-value]
+def _forward(model: Any, params: Any, *inputs: jax.Array, train: bool = False) -> jax.Array:
+    """`inputs` are the tokens of each side, and then their masks."""
+    if train:
+        unmasked, rngs = inputs[: len(inputs) // 2], {"dropout": jax.random.key(0)}
+        return model.apply({"params": params}, *unmasked, train=True, rngs=rngs)
+    output, seen = model.apply({"params": params}, *inputs, mutable=[COLLECTION])
+    # A stack zeroes its padded positions. That hides a NaN there, but not from the gradients.
+    for stack in seen[COLLECTION].values():
+        sound = jnp.isfinite(stack["blocks"]["output"][-1]).all(axis=(1, 2))
+        output = jnp.where(sound.reshape(-1, *[1] * (output.ndim - 1)), output, jnp.nan)
+    return output
 
 
 def check_sides(subject: Subject, *, one_shape: bool = False) -> list[Finding]:

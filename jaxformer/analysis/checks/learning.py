@@ -92,8 +92,10 @@ def gradients(model: Model, seen: dict[str, Any], grads: Any, untrained: bool) -
         signal = f"The {stack} keeps {kept:.2g} of the contrast between neighbouring tokens"
         if kept < limit:
             return failed("gradients", f"{signal} (the limit is {limit:g}): the signal collapses.")
-        if not norms.any():
-            return failed("gradients", f"No gradient reaches the {stack}'s blocks.")
+        for part, own in grads[stack]["blocks"].items():
+            # A norm may feed only queries, which a variant is free to ignore.
+            if "norm" not in part and not any(np.asarray(g).any() for g in jax.tree.leaves(own)):
+                return failed("gradients", f"No gradient reaches {part} in the {stack}'s blocks.")
         share = norms / np.maximum.accumulate(norms[::-1])[::-1].clip(1e-30)
         weakest = int(share.argmin())
         if share[weakest] < 1e-3:

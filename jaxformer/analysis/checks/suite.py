@@ -61,7 +61,11 @@ def check(
             return _check_function(model, variables, vocab_size, length or 16, causal)
         if vocab_size is not None or causal is not None:
             raise InputError("A model knows its own `vocab_size` and `causal`. Leave them out.")
-        return _check_model(model, variables, length)
+        try:
+            return _check_model(model, variables, length)
+        except flax.errors.InvalidRngError:
+            finding = failed("determinism", "The model asks for a random key with train=False.")
+            return Report.of([finding], dict.fromkeys(ADVICE, "The model does not run."))
 
 
 def quick_check(model: Model, variables: Any = None) -> list[str]:
@@ -69,8 +73,12 @@ def quick_check(model: Model, variables: Any = None) -> list[str]:
     if model.config.max_len < MIN_LENGTH and model.config.position == "learned":
         return []
     with jax.default_matmul_precision("highest"):
-        subject = _subject(model, variables, None, longest=32)
-        found = {f.name for f in _check_sides(subject, one_shape=True) if f.status == "failed"}
+        try:
+            subject = _subject(model, variables, None, longest=32)
+            findings = families.check_sides(subject, one_shape=True)
+        except flax.errors.InvalidRngError:
+            return ["determinism"]
+    found = {finding.name for finding in findings if finding.status == "failed"}
     return [name for name in ADVICE if name in found]
 
 
@@ -104,9 +112,7 @@ def _check_function(
 def _check_model(model: Model, variables: Any, length: int | None) -> Report:
     subject = _subject(model, variables, length, longest=128)
     logger.info("Checking the outputs, on %d rows of %d tokens.", subject.rows, subject.length)
-    findings = _check_sides(subject)
-    if not any(finding.name == "finite" for finding in findings):
-        return Report.of(findings, dict.fromkeys(ADVICE, "The model does not run without a key."))
+    findings = families.check_sides(subject)
     faults = {finding.name for finding in findings if finding.status == "failed"}
     if "finite" not in faults and compute_dtype(model.runtime) != np.float32:
         findings += families.finite_in_bfloat16(subject)
@@ -119,13 +125,6 @@ def _check_model(model: Model, variables: Any, length: int | None) -> Report:
             findings += families.causality_in_training(subject)
     logger.info("Checking that the model can learn.")
     return Report.of(findings + _check_learning(subject, variables), _DOES_NOT_APPLY)
-
-
-def _check_sides(subject: families.Subject, one_shape: bool = False) -> list[Finding]:
-    try:
-        return families.check_sides(subject, one_shape=one_shape)
-    except flax.errors.InvalidRngError:
-        return [failed("determinism", "The model asks for a random key although train=False.")]
 
 
 def _check_learning(subject: families.Subject, variables: Any) -> list[Finding]:
@@ -159,7 +158,7 @@ def _check_learning(subject: families.Subject, variables: Any) -> list[Finding]:
 def _subject(model: Model, variables: Any, length: int | None, longest: int) -> families.Subject:
     """The model in float32, where fainter faults show, with smaller batches the larger it is."""
     config = model.config
-    model = model.clone(runtime=RuntimeConfig(precision="float32", kernel="reference"))
+    model = model.clone(runtime=RuntimeConfig(precision="float32", kernel="reference", scan=True))
     _check_count("model.vocab_size", config.vocab_size, 2)
     check_length(config, length or MIN_LENGTH)
     if variables is None:
