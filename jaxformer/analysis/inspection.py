@@ -96,7 +96,8 @@ class Findings:
         rows = [np.asarray([passage.ids], np.int32) for passage in passages]
         found = jax.device_get(measure(model, variables, *rows))
 
-        streams, attention, lens = {}, {}, None
+        attention: dict[str, Attention] = {}
+        streams, lens = {}, None
         for plan, passage in zip(plans, passages, strict=True):
             streams[plan.name] = _stream(found, plan.name, passage)
             attention |= _attention(found, plan, passage.tokens, passages[0].tokens)

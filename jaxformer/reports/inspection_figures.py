@@ -94,10 +94,13 @@ def stream_figure(found: dict[str, Any], token: str) -> Figure:
     title = f'Residual stream at token {found["token"]}, "{visible(token)}"{growth}'
     style.style_axes(lengths, title=title, y="Length")
     style.style_axes(shares, x="Layer", y="Share of the stream")
-    if all(share for block in blocks for share in block["shares"].values()):
+    drawn = [share or 0 for block in blocks for share in block["shares"].values()]
+    if max(drawn) > 10 * min(drawn) > 0:
         shares.set_yscale("log")
         shares.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         shares.minorticks_off()
+    else:
+        shares.set_ylim(bottom=0)
     shares.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     shares.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     labels = ["Stream entering", *(TITLES[part] for part in parts)]

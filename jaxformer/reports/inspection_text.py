@@ -81,10 +81,12 @@ def summary(findings: Findings) -> RenderableType:
     if lens:
         table.add_column("Then predicts", overflow="fold")
     for block in found["blocks"]:
-        cells = [str(block["layer"]), f"{block['stream']:,.2f}"]
+        cells = [str(block["layer"]), _length(block["stream"])]
         for name, length in block["updates"].items():
             share = block["shares"][name]
-            cells.append(f"{length:,.2f} " + ("" if share is None else f"({share:.0%})").rjust(6))
+            cells.append(
+                f"{_length(length)} " + ("" if share is None else f"({share:.0%})").rjust(6)
+            )
         if lens:
             best = lens[block["layer"] + 1]["predictions"][0]
             cells.append(f"{best['probability']:4.0%} {_quoted(best['text'])}")
@@ -92,7 +94,7 @@ def summary(findings: Findings) -> RenderableType:
 
     growth = "" if found["growth"] is None else f", {found['growth']:.3g} times its first length"
     notes = [
-        f"\nThe stream ends at {found['final']:,.2f}{growth}. {stream_note(findings)}".rstrip()
+        f"\nThe stream ends at {_length(found['final'])}{growth}. {stream_note(findings)}".rstrip()
     ]
     if findings.attention:
         chosen = findings.attention[findings.attention_name()]
@@ -102,6 +104,10 @@ def summary(findings: Findings) -> RenderableType:
         notes.append(f"In layer {findings.layer}, head {findings.head} it reads {read}.")
     notes += [f"{TITLES[name]}: {head_verdict(a)}" for name, a in findings.attention.items()]
     return Group(Text("\n".join(lines)), table, Text("\n".join(notes)))
+
+
+def _length(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:#.3g}"
 
 
 def _quoted(token: str) -> str:

@@ -88,7 +88,7 @@ def test_only_decoders_have_a_cache():
 
 @pytest.mark.parametrize("remat", [False, True])
 def test_activation_bytes_is_a_low_estimate_of_the_compilers(remat):
-    runtime = jf.RuntimeConfig(kernel="reference", precision="float32", remat=remat)
+    runtime = jf.RuntimeConfig(kernel="reference", precision="float32", scan=True, remat=remat)
     model = jf.LanguageModel(jf.ModelConfig.modern(layers=8, max_len=256), runtime)
 
     def loss(params, tokens):

@@ -14,14 +14,15 @@ from jaxformer.config.registry import load_plugin
 CONFIG = jf.ModelConfig(vocab_size=11, max_len=8, width=8, layers=2, heads=2)
 TOKENS = np.array([[2, 3, 4, 5, 6], [7, 8, 9, 0, 0]])
 SOURCE = np.array([[1, 2, 3], [4, 5, 0]])
+SCANNED = jf.RuntimeConfig(scan=True)
 CASES = {
-    "scanned": lambda: jf.LanguageModel(CONFIG),
+    "scanned": lambda: jf.LanguageModel(CONFIG, SCANNED),
     "unrolled remat": lambda: jf.LanguageModel(
         CONFIG.replace(kv_heads=1, position="rope"), jf.RuntimeConfig(scan=False, remat=True)
     ),
     "plugin": lambda: jf.LanguageModel(CONFIG.replace(attention="gated")),
-    "classifier": lambda: jf.Classifier(CONFIG, 3, jf.RuntimeConfig(remat=True)),
-    "seq2seq": lambda: jf.Seq2Seq(CONFIG.replace(decoder_layers=3, decoder_heads=4)),
+    "classifier": lambda: jf.Classifier(CONFIG, 3, jf.RuntimeConfig(scan=True, remat=True)),
+    "seq2seq": lambda: jf.Seq2Seq(CONFIG.replace(decoder_layers=3, decoder_heads=4), SCANNED),
 }
 
 
@@ -61,7 +62,7 @@ def test_the_names_and_shapes_are_pinned(random_variables):
 
 
 def test_nothing_is_recorded_when_off(random_variables, monkeypatch):
-    model = jf.LanguageModel(CONFIG)
+    model = jf.LanguageModel(CONFIG, SCANNED)
     variables = random_variables(model)
     program = jax.make_jaxpr(lambda v: model.apply(v, TOKENS))(variables)
     (scan,) = [step for step in program.eqns if step.primitive.name == "scan"]

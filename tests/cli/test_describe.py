@@ -17,11 +17,13 @@ LLAMA_70B = {
 }
 
 
-@pytest.fixture
-def llama(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    """Configs that name no data, so that nothing is downloaded to find a vocabulary."""
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "classic.yaml").write_text("task: lm")
+    (tmp_path / "old.yaml").write_text("model: {position: sinusoidal, norm_placement: post}")
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
-    return "config.json"
 
 
 def rows(output):
@@ -29,35 +31,45 @@ def rows(output):
     return {label: rest for label, *rest in cells}
 
 
-def test_a_bare_config_of_70_billion(cli, llama):
-    result = cli("describe", llama, "runtime.precision=bfloat16", "--length", 8192, "--json")
+def test_a_bare_config_of_70_billion(cli):
+    result = cli(
+        "describe", "config.json", "runtime.precision=bfloat16", "--length", 8192, "--json"
+    )
     found = json.loads(result.stdout)
     assert found["parameters"] == sum(found["parameters_by_component"].values()) == 68_976_648_192
     assert found["kv_cache_bytes"] == 2 * 80 * 8 * 128 * 2
     assert found["attention_bytes"] == 80 * 64 * 8192**2 * 4
 
 
-def test_two_side_by_side_at_one_length(cli, llama, monkeypatch):
+def test_two_side_by_side_at_one_length(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
-    table = rows(cli("describe", "lm-2017", llama).stdout)
+    table = rows(cli("describe", "old.yaml", "config.json").stdout)
     assert table["Positions"] == ["sinusoidal", "RoPE"]
     assert table["Norm"] == ["LayerNorm, post-norm", "RMSNorm, pre-norm"]
     assert table["Feed-forward"][1] == "SwiGLU, 28,672 (3.5 x width)"
     assert table["Keys and values"] == ["not shared (multi-head)", "8 for 64 heads (grouped-query)"]
     assert table["Parameters"][1] == "68,976,648,192"
     assert table["Length"][0] == table["Length"][1]
-    both = json.loads(cli("describe", "lm-2017", llama, "model.layers=1", "--json").stdout)
-    assert [(found["name"], found["layers"]) for found in both] == [("lm-2017", 1), (llama, 1)]
+    both = json.loads(cli("describe", "old.yaml", "config.json", "model.layers=1", "--json").stdout)
+    assert [(found["name"], found["layers"]) for found in both] == [
+        ("old.yaml", 1),
+        ("config.json", 1),
+    ]
 
 
 def test_a_translator_shows_each_side_and_a_classifier_no_cache(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
-    assert "decoder: 7" in cli("describe", "translation-tiny", "model.decoder_layers=7").stdout
-    assert rows(cli("describe", "classification-tiny").stdout)["KV cache per token"] == ["no cache"]
+    assert (
+        "decoder: 7"
+        in cli("describe", "old.yaml", "task=translation", "model.decoder_layers=7").stdout
+    )
+    assert rows(cli("describe", "old.yaml", "task=classification").stdout)[
+        "KV cache per token"
+    ] == ["no cache"]
 
 
 def test_a_length_beyond_the_learned_positions_is_costed_with_a_warning(cli):
-    result = cli("describe", "lm-classic", "--length", 1000, "--json")
+    result = cli("describe", "classic.yaml", "--length", 1000, "--json")
     assert json.loads(result.stdout)["attention_bytes_per_layer"] == 6 * 1000**2 * 4
     assert "only 128 learned positions" in result.stderr
 
@@ -66,9 +78,9 @@ def test_a_length_beyond_the_learned_positions_is_costed_with_a_warning(cli):
     ("arguments", "message"),
     [
         (["model.heads=1"], "one model or two"),
-        (["lm-tiny"] * 3, "one model or two"),
-        (["lm-classic", "--length", 0], "from 1 to"),
-        (["lm-classic", "model.haeds=1"], "model.heads"),
+        (["classic.yaml"] * 3, "one model or two"),
+        (["classic.yaml", "--length", 0], "from 1 to"),
+        (["classic.yaml", "model.haeds=1"], "model.heads"),
     ],
 )
 def test_a_mistake_exits_2(cli, arguments, message):
