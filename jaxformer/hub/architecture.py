@@ -81,7 +81,8 @@ def _complete(family: Family, settings: Json) -> Json:
     """`settings` with the defaults filled in, once nothing in them is beyond us."""
     given = {key: value for key, value in settings.items() if value is not None or key in _NULLABLE}
     given |= {key: given[alias] for alias, key in family.aliases.items() if alias in given}
-    for key, only in (family.fixed | {"per_layer_config": {}}).items():
+    fixed: Json = family.fixed | {"per_layer_config": {}}
+    for key, only in fixed.items():
         if given.get(key) not in (None, only):
             raise unsupported(key, given[key], json.dumps(only))
     for key, default in family.defaults.items():

@@ -45,7 +45,8 @@ def import_model(
     checkpoint = Checkpoint(path.parent, family.prefix)
     model, labels = build(family, settings, source, checkpoint, runtime)
 
-    table, spare = family.table(model.config), []
+    table = family.table(model.config)
+    spare: list[str] = []
     if isinstance(model, LanguageModel | Seq2Seq):
         config, table, spare = _token_tables(family, model.config, checkpoint)
         model = model.clone(config=config)

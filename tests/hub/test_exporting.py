@@ -9,7 +9,8 @@ import pytest
 
 import jaxformer as jf
 from jaxformer import hub
-from jaxformer.config import ModelConfig
+from jaxformer.api.loaded import LoadedModel
+from jaxformer.config import DataConfig, DecodingConfig, ModelConfig, RunConfig
 from jaxformer.config.registry import load_plugin
 
 
@@ -109,3 +110,26 @@ def test_command(cli, models, random_variables, tmp_path):
     again = cli(*arguments)
     assert again.exit_code == 2
     assert "not an empty folder" in again.stderr
+
+
+def test_command_takes_a_runs_settings(cli, models, random_variables, tmp_path, monkeypatch):
+    model = models["marian"]
+    run = RunConfig(
+        task="translation",
+        data=DataConfig(prefix="de: "),
+        decoding=DecodingConfig(beam_size=3, length_penalty=0.5),
+    )
+    loaded = LoadedModel(model, random_variables(model), None, config=run)
+    monkeypatch.setattr("jaxformer.api.load", lambda source: loaded)
+    result = cli("export", "run", "--format", "hf", "--out", tmp_path / "hf")
+    settings = json.loads((tmp_path / "hf" / "generation_config.json").read_text())
+    assert (settings["num_beams"], settings["length_penalty"]) == (3, 0.5)
+    assert "'de: '" in result.stdout
+
+    seen = {}
+    monkeypatch.setattr("jaxformer.hub.stablehlo.export_stablehlo", lambda *_, **k: seen.update(k))
+    arguments = ["export", "run", "--format", "stablehlo", "--out", tmp_path / "program"]
+    cli(*arguments)
+    assert (seen["beam_size"], seen["length_penalty"], seen["prefix"]) == (3, 0.5, "de: ")
+    cli(*arguments, "--beam-size", 1, "--prefix", "", "--max-len", 9, "--max-new-tokens", 5)
+    assert [seen[k] for k in ("beam_size", "prefix", "max_len", "max_new_tokens")] == [1, "", 9, 5]
