@@ -16,6 +16,7 @@ data:
 train:
   steps: 20000  # About 10 billion tokens.
   batch_size: 512
+  micro_batches: 16  # 32 rows at a time suit one GPU. Lower it on more than 32 devices.
   checkpoint_every: 1000
 optimizer:
   learning_rate: 6e-4
