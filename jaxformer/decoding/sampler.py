@@ -15,8 +15,8 @@ from jaxformer.decoding.arguments import setting
 class Sampler:
     """The settings, as arrays, and what makes each draw different.
 
-    key: a PRNG key or a seed. rows: [batch], each row's number. earlier: [batch], how many
-    tokens it was given before this call. A draw depends on those alone, and not on the batch.
+    key: a PRNG key, a seed, or None for greedy. rows: [batch], each row's number. earlier: [batch],
+    how many tokens it made before this call. A draw depends on those alone, and not on the batch.
     """
 
     key: Any
@@ -29,6 +29,8 @@ class Sampler:
     def choose(self, logits: jax.Array, step: jax.Array) -> jax.Array:
         """Logits [batch, vocab] to ids [batch]. Only the branch that is taken costs anything."""
         chex.assert_rank(logits, 2)
+        if self.key is None:
+            return logits.argmax(-1).astype(jnp.int32)
         return jax.lax.cond(
             self.temperature > 0, lambda: self._draw(logits, step), lambda: logits.argmax(-1)
         ).astype(jnp.int32)

@@ -57,7 +57,7 @@ def generate(
     tokens, mask, start = arguments.check_inputs(model, tokens, mask, start_ids, steps)
     if temperature is None:
         temperature = 0.0 if key is None else 1.0
-    sampler = make_sampler(jax.random.key(0) if key is None else key, temperature, top_k, top_p)
+    sampler = make_sampler(key, temperature, top_k, top_p)
     if key is None and (arguments.is_traced(temperature) or temperature > 0):
         raise InputError("A temperature that may be above 0 needs a key: key=jax.random.key(0).")
     rules = make_rules(

@@ -59,6 +59,7 @@ def test_a_process_without_jaxformer_gives_the_same_text(exports):
     assert expected[0] != expected[1] and all(map(any, expected))
 
 
+@pytest.mark.slow
 def test_the_script_answers_each_line(exports):
     folder, classifier = exports["classification"]
     done = subprocess.run(

@@ -1,0 +1,122 @@
+"""A cached step gives the logits of the plain forward pass, for every switch."""
+
+import functools
+import random
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxformer as jf
+from jaxformer.config.registry import BUILT_IN, load_plugin, registered
+from jaxformer.decoding import products
+from jaxformer.decoding.steps import Prompts, extend, prefill
+from jaxformer.decoding.weights import prepare, transpose_large
+
+SWITCHES = {
+    "position": BUILT_IN["position"],
+    "norm": BUILT_IN["norm"],
+    "ffn": BUILT_IN["ffn"],
+    "attention": ("standard", "gated"),
+    "norm_placement": ("pre", "post"),
+    "kv_heads": (None, 2, 1),
+    "head_dim": (None, 6),
+    "window": (None, 3),
+    "decoder_layers": (None, 1),
+    "decoder_heads": (None, 2),
+    "decoder_vocab_size": (None, 13),
+    "logit_scale": (1.0, 0.5),
+    **dict.fromkeys(("residual", "scale_attention", "bias", "qk_norm"), (True, False)),
+    **dict.fromkeys(("tie_embeddings", "scale_embeddings", "embedding_norm"), (True, False)),
+}
+CASES = 12
+MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 1, 1, 1]], bool)
+
+
+def drawn_switches(case):
+    """Each switch runs through all its values in a seeded order, once in each family."""
+    drawn = {}
+    for name, values in SWITCHES.items():
+        order = [values[i % len(values)] for i in range(case % 2 * 6, case % 2 * 6 + CASES // 2)]
+        random.Random(f"{name}{case % 2}").shuffle(order)
+        drawn[name] = order[case // 2]
+    return drawn
+
+
+def assert_cached_matches(model, variables, prepared, mask=MASK):
+    rng = np.random.default_rng(0)
+    tokens, new = rng.integers(11, size=mask.shape), rng.integers(11, size=(len(mask), 4))
+    start = np.array([1, 2]) if isinstance(model, jf.Seq2Seq) else None
+
+    @jax.jit
+    def both(variables, prepared):
+        prompts = Prompts(jnp.where(mask, tokens, -7), mask, start, None)
+        first, cache, _ = prefill(model, prepared, prompts, 4)
+        step = functools.partial(extend, model, prepared, active=jnp.ones(len(mask), bool))
+        _, rest = jax.lax.scan(lambda cache, ids: step(cache, ids)[::-1], cache, new.T)
+        cached = jnp.concatenate([first[None], rest]).swapaxes(0, 1)
+
+        # Every row again with no cache, and with all of its padding after it.
+        rows = [np.r_[row[real], more] for row, real, more in zip(tokens, mask, new, strict=True)]
+        if start is None:
+            plain = model.apply(variables, np.stack([np.pad(r, (0, 9 - len(r))) for r in rows]))
+            return cached, jnp.stack([plain[i, len(r) - 5 : len(r)] for i, r in enumerate(rows)])
+        source = np.stack([np.pad(r[:-4], (0, 9 - len(r))) for r in rows])
+        target = np.c_[np.tile(start, (len(mask), 1)), new]
+        return cached, model.apply(variables, source, target, np.sort(mask)[:, ::-1])[:, 1:]
+
+    cached, plain = both(variables, prepared)
+    assert np.ptp(plain) > 0.1
+    np.testing.assert_allclose(cached, plain, atol=1e-5 * max(1, np.abs(plain).max()), rtol=0)
+
+
+@pytest.mark.parametrize("case", range(CASES))
+def test_cached_logits_match_uncached(case, random_variables):
+    if not registered("attention", "gated"):
+        load_plugin(Path(__file__).parents[1] / "plugins" / "gated_attention.py")
+    config = jf.ModelConfig(
+        vocab_size=11, max_len=9, width=16, heads=4, layers=2, **drawn_switches(case)
+    )
+    model = (jf.LanguageModel, jf.Seq2Seq)[case % 2](config)
+    variables = random_variables(model, case)
+    assert_cached_matches(model, variables, prepare(model, variables))
+
+
+def test_the_cases_reach_every_value_of_every_switch():
+    for name, values in SWITCHES.items():
+        assert {drawn_switches(case)[name] for case in range(CASES)} == set(values)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_products_for_large_matrices_change_nothing(tied, rows, random_variables, monkeypatch):
+    monkeypatch.setattr(products, "LARGE", 1)
+    monkeypatch.setattr(products, "FEW_ROWS", 8)
+    sizes = {"vocab_size": 11, "width": 12, "heads": 2, "layers": 1}
+    model = jf.LanguageModel(jf.ModelConfig(**sizes, tie_embeddings=tied, logit_scale=0.5))
+    variables = random_variables(model)
+    prepared = prepare(model, variables)
+    if rows > 1:
+        prepared = transpose_large(model, prepared)
+        assert products.TRANSPOSED in prepared["params"]["decoder"]["blocks"][0]["ffn"]["up"]
+    assert_cached_matches(model, variables, prepared, MASK[-rows:])
+
+
+def test_preparing_weights_on_a_cpu_copies_nothing(lm):
+    model, variables = lm
+    stacked = variables["params"]["decoder"]["blocks"]["ffn"]["up"]["kernel"]
+    stacked = stacked + 0  # Now in the runtime's own, aligned memory.
+    variables = jax.tree.map(lambda x: x, variables)
+    variables["params"]["decoder"]["blocks"]["ffn"]["up"]["kernel"] = stacked
+    second = prepare(model, variables)["params"]["decoder"]["blocks"][1]["ffn"]["up"]["kernel"]
+    assert second.unsafe_buffer_pointer() == stacked.unsafe_buffer_pointer() + second.nbytes
+
+
+def test_kernels_are_cast_once_for_bfloat16(lm):
+    model, variables = lm
+    model = model.clone(runtime=jf.RuntimeConfig(precision="bfloat16"))
+    block = prepare(model, variables)["params"]["decoder"]["blocks"][0]
+    assert block["ffn"]["up"]["kernel"].dtype == jnp.bfloat16
+    assert block["ffn_norm"]["scale"].dtype == jnp.float32
