@@ -150,7 +150,7 @@ def _scores(grid: _Grid, x: _Inputs, rules: _Rules, i: Any, j: Any) -> tuple[jax
     words, head = rules.dropout_words, jnp.arange(heads)[:, None, None]
     index = (head * grid.queries + row).astype(jnp.uint32) * grid.keys + column.astype(jnp.uint32)
     example = jnp.arange(batch, dtype=jnp.uint32)[:, None, None, None]
-    bits = _mix(_mix(example + words[0]) ^ _mix(index + words[-1]))
+    bits = _mix(_mix(example + words[0]) ^ _mix(index + _mix(~words[-1])))
     keep = bits.reshape(grouped.shape) >= jnp.uint32(int(grid.dropout_rate * 2**32))
     return scores, keep.astype(jnp.float32) / (1 - grid.dropout_rate)
 
