@@ -1,5 +1,6 @@
-# The classic 1.9M-parameter character model: the defaults of ModelConfig.
+# The classic character model of 1,924,536 parameters: the defaults of ModelConfig.
 task: lm
+model: {vocab_size: 312}  # The published size. Shakespeare fills only part of the table.
 data: {train: shakespeare, tokenizer: char}
 train: {steps: 1200, batch_size: 32, checkpoint_every: 200}
 optimizer: {learning_rate: 2e-3}

@@ -22,6 +22,20 @@ _cache = tempfile.TemporaryDirectory(prefix="jaxformer-tests-")
 os.environ["JAXFORMER_CACHE"] = _cache.name
 
 
+@pytest.fixture(autouse=True)
+def only_loopback_downloads(monkeypatch):
+    """A test that names a data set which is not on the machine fails, and asks no server."""
+    import urllib.request
+
+    urlopen = urllib.request.urlopen
+
+    def guarded(url, *arguments, **options):
+        assert str(url).startswith("http://127.0.0.1:"), f"A test tried to download {url}"
+        return urlopen(url, *arguments, **options)
+
+    monkeypatch.setattr(urllib.request, "urlopen", guarded)
+
+
 @pytest.fixture(scope="session")
 def random_variables():
     """Makes variables for a model with NumPy. No leaf is 0 or 1, so every weight matters."""
@@ -37,7 +51,9 @@ def random_variables():
             name, noise = path[-1].key, rng.standard_normal(leaf.shape, np.float32)
             if name == "kernel":
                 return jax.device_put(noise * leaf.shape[-2] ** -0.5)
-            return jax.device_put({"scale": 1 + noise / 10, "bias": noise / 10}.get(name, noise / 2))
+            return jax.device_put(
+                {"scale": 1 + noise / 10, "bias": noise / 10}.get(name, noise / 2)
+            )
 
         return {"params": jax.tree.map_with_path(draw, param_shapes(model))}
 
@@ -71,3 +87,59 @@ def shell():
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    """About 1,500 characters of made-up sentences, so that an epoch is a few steps."""
+    import random
+
+    choose = random.Random(0).choice
+    words = [("the cat", "a dog", "my aunt"), ("sees", "likes", "finds"), ("tea", "rain", "Oslo")]
+    path = tmp_path_factory.mktemp("corpus") / "text.txt"
+    path.write_text("".join(" ".join(map(choose, words)) + ".\n" for _ in range(80)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(corpus_file):
+    """Makes the settings of a very small run of a task, with dotted `changes`."""
+    from jaxformer.config.files import merge
+
+    data = {
+        "lm": {"train": str(corpus_file)},
+        "classification": {"train": "toy-classification", "tokenizer": "bpe", "vocab_size": 600},
+        "translation": {"train": "toy-translation", "tokenizer": "bpe", "vocab_size": 600},
+    }
+
+    def make(task="lm", **changes):
+        settings = {
+            "task": task,
+            "model": {"width": 16, "layers": 1, "heads": 2, "max_len": 32, "dropout": 0.1},
+            "data": data[task],
+            "train": {"steps": 8, "batch_size": 8, "log_every": 2, "checkpoint_every": 4},
+            "optimizer": {"learning_rate": 1e-2},
+        }
+        return merge(settings, changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def same_weights():
+    """Whether two runs hold bitwise the same weights."""
+    import jax
+
+    import jaxformer as jf
+
+    def same(first, second):
+        pairs = zip(*(jax.tree.leaves(jf.load(f).variables) for f in (first, second)), strict=True)
+        return all(jax.device_get(a).tobytes() == jax.device_get(b).tobytes() for a, b in pairs)
+
+    return same
+
+
+@pytest.fixture(scope="session")
+def contents():
+    """Every file under a folder, with its bytes."""
+    return lambda folder: {p: p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}

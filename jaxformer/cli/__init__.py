@@ -1,7 +1,6 @@
 """The `jaxformer` command. Each sub-command is the function `command` in a file of its name."""
 
 import importlib
-import importlib.util
 from typing import Annotated
 
 import typer
@@ -52,8 +51,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     for name in COMMANDS:
-        if importlib.util.find_spec(f"jaxformer.cli.{name}"):  # TEMPORARY
-            app.command(name)(guarded(importlib.import_module(f"jaxformer.cli.{name}").command))
+        app.command(name)(guarded(importlib.import_module(f"jaxformer.cli.{name}").command))
     return app
 
 

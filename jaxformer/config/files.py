@@ -170,6 +170,8 @@ def merge(base: Settings, changes: Settings) -> Settings:
         stale += ["data.valid", "data.test"]
     if "train.batch_size" in changes:
         stale += ["train.batch_tokens"]
+    if "data.tokenizer" in changes:
+        stale += ["model.vocab_size"]
     if changes.get("init_from"):
         stale += ["model", "data.tokenizer", "data.vocab_size", "data.lowercase"]
     for key in stale:
@@ -183,6 +185,8 @@ def merge(base: Settings, changes: Settings) -> Settings:
                 node[parent] = {}
             node = node[parent]
         node[name] = value
+        if key == "model.vocab_size" and str(value).lower() == "none":
+            del node[name]  # Back to the tokenizer's size.
     return merged
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from jaxformer.errors import InputError
 
@@ -25,9 +26,16 @@ def resolve(name_or_folder: str | os.PathLike[str], patterns: Iterable[str]) -> 
 
 def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class PatientBar(tqdm):
+        """Stays away when the files are cached."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=PatientBar))
     except errors.HFValidationError:
         raise InputError(f"There is no folder {name}. Check the path.") from None
     except errors.GatedRepoError:

@@ -116,7 +116,6 @@ class Checkpoints:
             options = ocp.CheckpointManagerOptions(
                 max_to_keep=self._keep,
                 create=writable,
-                read_only=not writable,
                 cleanup_tmp_directories=writable,
                 enable_async_checkpointing=self._background,
                 # A marker file, not a rename, ends a save: one format for disks and buckets.

@@ -101,8 +101,8 @@ def with_vocabulary(config: RunConfig, settings: Settings, tokens: int) -> RunCo
     model: ModelConfig = config.model
     if min(model.vocab_size, model.decoder_vocab_size or tokens) < tokens:
         raise InputError(
-            f"model.vocab_size is {model.vocab_size}, but the tokenizer has {tokens} tokens. Leave "
-            "it out and the tokenizer decides; data.vocab_size sets the size of a trained BPE."
+            f"model.vocab_size is {model.vocab_size}, but the tokenizer has {tokens} tokens. With "
+            "model.vocab_size=null the tokenizer decides; data.vocab_size sizes a trained BPE."
         )
     return config
 
@@ -133,7 +133,7 @@ def _inherited_tokenizer(parent: Stored, config: RunConfig, settings: Settings) 
     asked = (settings.get("data") or {}).get("tokenizer", "char")
     if parent.tokenizer is None and asked in ("char", "bpe"):
         raise InputError(
-            f"{config.init_from} has no tokenizer. Set data.tokenizer to the one it was trained with."
+            f"{config.init_from} has no tokenizer. Set data.tokenizer to the one it belongs to."
         )
     if parent.tokenizer is not None and asked not in ("char", parent.config.data.tokenizer):
         logger.warning("Using the tokenizer of %s, and not %s.", config.init_from, asked)

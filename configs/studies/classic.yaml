@@ -1,0 +1,12 @@
+# The classic model's six variants at their published size and number of steps.
+base: lm-classic
+train.batch_size: 8
+seeds: 5
+margin: 0.02
+variants:
+  full: {}
+  one-head: {model.heads: 1}
+  no-positions: {model.position: none}
+  two-layers: {model.layers: 2}
+  no-feed-forward: {model.ffn: none}
+  no-residual: {model.residual: false}

@@ -1,0 +1,101 @@
+"""What surrounds the step: start-up, compilation against depth, the loop, and batched seeds."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+
+import jaxformer as jf
+from jaxformer.api.resolve import without_data
+from jaxformer.config import read_settings
+from jaxformer.studies.runner import time_seeds
+from jaxformer.tasks import TASKS
+from jaxformer.training import cpu
+from jaxformer.training.job import make_job
+from jaxformer.training.mesh import build_mesh
+from jaxformer.training.program import Program
+
+
+def start_up(scratch: Path) -> dict[str, float]:
+    """Seconds from starting `jaxformer train lm-tiny` to the first step's row in its log."""
+    environment = os.environ | {"JAXFORMER_CACHE": str(scratch / "cache")}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    seconds = {}
+    for name in ("cold", "warm"):
+        log = scratch / name / "metrics.jsonl"
+        command = ["-m", "jaxformer", "train", "lm-tiny", "train.log_every=1", "--out", log.parent]
+        start = time.perf_counter()
+        with subprocess.Popen([sys.executable, *command], env=environment) as process:
+            while process.poll() is None and not (log.exists() and log.stat().st_size):
+                time.sleep(0.02)
+            seconds[name] = time.perf_counter() - start
+            process.kill()
+    return seconds
+
+
+def depth(scratch: Path) -> dict[str, float]:
+    """Seconds to trace and compile the classic model's step."""
+    seconds = {}
+    for layers, scan in ((1, None), (4, None), (4, True), (24, None)):  # The first warms up.
+        config, model = without_data("lm-classic", {"model.layers": layers, "runtime.scan": scan})
+        program = Program(config, model, build_mesh(config.mesh))
+        batch, start = program.abstract_batch(TASKS["lm"].batch_shapes(config)), time.perf_counter()
+        with jax.set_mesh(program.mesh):
+            program.step.lower(program.abstract_state, batch).compile()
+        name = f"{layers} layers, {'scanned' if config.runtime.scans(layers) else 'unrolled'}"
+        seconds[name] = time.perf_counter() - start
+    return dict(list(seconds.items())[1:])
+
+
+def loop(scratch: Path) -> dict[str, float]:
+    """Tokens a second for `lm-tiny`: the bare step before and after, and the whole loop."""
+    job = make_job(read_settings("lm-tiny"))
+    program = Program(job.config, job.task.model, build_mesh(job.config.mesh))
+    batches = job.task.corpus.splits["train"].train_batches(batch_size=16, seed=0)
+    batch = program.feeder.put(batches.batch(0))
+
+    def bare() -> float:
+        with jax.set_mesh(program.mesh):
+            state = jax.block_until_ready(program.step(program.start(0, 1e-3, {}), batch)[0])
+            start = time.perf_counter()
+            for _ in range(300):
+                state, _ = program.step(state, batch)
+            jax.block_until_ready(state)
+        return 300 * batch["inputs"].size / (time.perf_counter() - start)
+
+    before, result, after = (
+        bare(),
+        jf.train("lm-tiny", out=scratch / "loop", progress=False),
+        bare(),
+    )
+    whole = result["tokens"] / result["seconds"]
+    return {"bare": (before + after) / 2, "loop": whole, "share": 2 * whole / (before + after)}
+
+
+def seeds(scratch: Path) -> dict[str, float]:
+    """Seconds for one step of three seeds of `lm-tiny` on one device."""
+    job = make_job(read_settings("lm-tiny"))
+    program = Program(job.config, job.task.model, build_mesh(job.config.mesh, jax.devices()[:1]))
+    times = time_seeds(program, [job.varied(seed, 1e-3) for seed in range(3)], steps=50)
+    return dict(zip(("one after another", "under vmap"), times, strict=True))
+
+
+def main() -> None:
+    """Prints a line of JSON for each part."""
+    parts = {part.__name__: part for part in (start_up, depth, loop, seeds)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    cpu.keep_freed_memory()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in parser.parse_args().only or parts:
+            print(name, json.dumps({k: round(v, 3) for k, v in parts[name](Path(scratch)).items()}))
+
+
+if __name__ == "__main__":
+    main()

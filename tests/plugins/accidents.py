@@ -1,0 +1,49 @@
+"""Makes something happen to a real training process at an exact moment, named in $ACCIDENT."""
+
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+from jaxformer.training.checkpoints import Checkpoints
+from jaxformer.training.run import Run
+
+kind, _, number = os.environ.get("ACCIDENT", "").partition("@")
+advance, save = Run.advance, Checkpoints.save
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def advance_with_accident(run, *outcome):
+    advance(run, *outcome)
+    if str(run.step) != number:
+        return
+    if kind.startswith("SIG"):
+        run._checkpoints.wait()
+        os.kill(os.getpid(), getattr(signal, kind))
+    elif kind == "pause":
+        print("paused", flush=True)
+        sys.stdin.readline()
+    elif kind == "full-disk":  # Room for the log, and not for the weights.
+        run._checkpoints.wait()
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+
+
+def save_with_accident(checkpoints, step, *rest):
+    if (kind, number) == ("before-save", str(step)):
+        checkpoints.wait()
+        kill()
+    if (kind, number) == ("during-save", str(step)):
+        from orbax.checkpoint._src.path.atomicity import CommitFileTemporaryPath
+
+        checkpoints.wait()
+        assert not Path(checkpoints.folder, number).exists()
+        CommitFileTemporaryPath.finalize = lambda *arguments, **keywords: kill()
+    save(checkpoints, step, *rest)
+
+
+Run.advance, Checkpoints.save = advance_with_accident, save_with_accident

@@ -1,0 +1,47 @@
+import jax
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import jaxformer as jf
+from jaxformer.tasks import losses
+
+
+def test_smoothing_spreads_its_share_over_all_classes():
+    logits, target, one = np.log([[0.7, 0.1, 0.1, 0.1]]), np.array([0]), np.ones(1)
+    assert jf.cross_entropy(logits, target, one, 0.1)[0] == pytest.approx(0.5026, abs=1e-4)
+    assert jf.cross_entropy(logits, target, one)[0] == pytest.approx(-np.log(0.7))
+
+
+def test_the_loss_is_a_weighted_sum_in_float32():
+    rng = np.random.default_rng(0)
+    logits = (rng.normal(size=(3, 5, 7)) * 20).astype(jax.numpy.bfloat16)
+    targets, weights = rng.integers(7, size=(3, 5)), rng.random((3, 5))
+    total, weight = jf.cross_entropy(logits, targets, weights)
+    each = -np.take_along_axis(log_softmax(logits.astype(float), -1), targets[..., None], -1)
+    assert (total, weight) == pytest.approx(((each[..., 0] * weights).sum(), weights.sum()))
+
+
+@pytest.mark.parametrize("length", [12, 13])
+def test_the_chunked_loss_equals_the_whole_one_and_never_holds_all_logits(
+    length, monkeypatch, random_variables
+):
+    model = jf.LanguageModel(jf.ModelConfig(vocab_size=50, width=8, heads=1, tie_embeddings=True))
+    params, rng = random_variables(model)["params"], np.random.default_rng(0)
+    hidden = rng.normal(size=(2, length, 8)).astype(np.float32)
+    targets, weights = rng.integers(50, size=(2, length)), rng.random((2, length))
+
+    def compiled():
+        def loss(params, hidden):
+            return losses.token_loss(model, params, hidden, targets, weights, 0.1)
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True)).lower(params, hidden)
+
+    whole = compiled()
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", 200)
+    chunked = compiled()
+    assert f"2x{length}x50" in whole.as_text()
+    assert f"2x{length}x50" not in chunked.as_text()
+    results = (jax.tree.leaves(f.compile()(params, hidden)) for f in (whole, chunked))
+    for expected, found in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)

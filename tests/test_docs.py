@@ -1,0 +1,63 @@
+"""The manual's examples run, and its references are complete."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from jaxformer.cli import build_app
+from jaxformer.config import RunConfig, presets
+from jaxformer.config.schema import all_keys
+from jaxformer.config.study import StudyConfig
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = typer.main.get_command(build_app()).commands
+
+
+def text(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text(page), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "example"}
+    for number, block in enumerate(blocks(page, "python"), 1):
+        exec(compile(block, f"{page.name}, example {number}", "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for block in blocks(page, "bash"):
+        for line in re.findall(
+            r"(?:^|\| )jaxformer (\w.*)", block.replace("\\\n", ""), re.MULTILINE
+        ):
+            name, *arguments = shlex.split(re.split(r" [<>|&]", line)[0], comments=True)
+            assert COMMANDS[name].make_context(name, arguments).params, line
+        for script in re.findall(r"scripts/\w+\.py", block):
+            assert (ROOT / script).is_file()
+    for link in re.findall(
+        r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"(?s)```.*?```", "", text(page))
+    ):
+        assert (page.parent / link).exists(), link
+
+
+def test_every_key_and_preset_is_in_the_reference():
+    reference = text("docs/config.md") + text("docs/data.md") + text("docs/studies.md")
+    for key in [*all_keys(RunConfig), *all_keys(StudyConfig), *presets(), *presets("studies")]:
+        assert re.search(rf"[`.]{re.escape(key.split('.')[-1])}`", reference), key
+
+
+def test_every_command_and_option_is_in_the_reference():
+    reference = text("docs/commands.md")
+    for name, command in COMMANDS.items():
+        assert f"jaxformer {name}" in reference
+        for option in (o for p in command.params for o in p.opts if o.startswith("--")):
+            assert f"`{option}" in reference, f"{name} {option}"
