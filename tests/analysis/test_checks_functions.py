@@ -146,6 +146,15 @@ def test_dropout_with_a_fixed_key_is_found(causal):
     assert check(dropping, causal).failed == ["determinism"]
 
 
+@pytest.mark.parametrize(("keep", "expected"), [(0.9, ["determinism"]), (1.0, [])])
+def test_a_fixed_dropout_mask_that_all_rows_share_is_found(keep, expected):
+    def dropping(tokens, mask):
+        x = transformer()(tokens, mask)
+        return x * jax.random.bernoulli(jax.random.key(0), keep, x.shape[1:])
+
+    assert check(dropping).failed == expected
+
+
 @pytest.mark.parametrize(
     ("fn", "expected"),
     [

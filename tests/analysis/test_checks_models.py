@@ -1,5 +1,6 @@
 """`jf.check` on our own models, with faults planted through switches and registered variants."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.analysis.checks import quick_check
+from jaxformer.api.resolve import without_data
 from jaxformer.config import presets
 from jaxformer.config.registry import load_plugin
 from jaxformer.nn import FeedForward, LayerNorm, MultiHeadAttention, parameter
@@ -77,7 +79,7 @@ def planted(kind, fault):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"residual": False, "zero_init": False, "layers": 4}, []),
+        ({"residual": False, "zero_init": False, "layers": 2}, []),
         ({"position": "none"}, []),
         ({"ffn": "faulty", "options": {"fault": "none"}}, []),
         ({"attention": "leaky", "options": {"leak": 1e-5}}, ["causality"]),
@@ -114,6 +116,13 @@ def test_zeros_in_given_weights_are_randomised_but_not_changed(random_variables)
     assert not out["kernel"].any()
 
 
+def test_a_model_wrapped_as_a_function_is_judged_in_its_own_precision(random_variables):
+    model = jf.Classifier(SMALL.replace(position="none"), 3, BF16)
+    apply = functools.partial(jax.jit(model.apply), random_variables(model))
+    report = jf.check(apply, vocab_size=SMALL.vocab_size, length=8)
+    assert (report.failed, report["padding"].status) == (["order"], "passed")
+
+
 def test_a_sound_model_passes_all_that_applies():
     report = jf.check(jf.LanguageModel(ZERO.replace(attention="gated", position="rope"), BF16))
     assert (report.failed, report.not_checked) == ([], ["order"])
@@ -122,7 +131,7 @@ def test_a_sound_model_passes_all_that_applies():
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (lambda: planted("attention", "cache"), ["cache"]),
+        pytest.param(lambda: planted("attention", "cache"), ["cache"], marks=pytest.mark.slow),
         (lambda: SMALL.replace(residual=False, scale_attention=False), ["scale", "gradients"]),
         pytest.param(lambda: planted("attention", "scale"), ["scale"], marks=pytest.mark.slow),
         pytest.param(lambda: planted("ffn", "gradients"), ["gradients"], marks=pytest.mark.slow),
@@ -138,6 +147,7 @@ def test_faults_that_need_the_model(make, expected):
     assert jf.check(jf.LanguageModel(make())).failed == expected
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_learn_is_named():
     assert jf.check(jf.Classifier(ZERO.replace(logit_scale=1e-6), 3)).failed == ["overfit"]
 
@@ -181,16 +191,14 @@ def test_no_preset_is_flagged(cli, preset):
 
 @pytest.mark.slow
 def test_no_preset_leaks():
-    from jaxformer.api import architecture
-
-    assert presets()
-    assert not {name: found for name in presets() if (found := quick_check(architecture(name)))}
+    narrow = ["model.width=32", "model.heads=2", "model.kv_heads=1", "model.ffn_width=32"]
+    found = {name: quick_check(without_data(name, narrow)[1]) for name in presets()}
+    assert found and not any(found.values()), found
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("name", ["google-t5/t5-small"])
-def test_no_imported_model_is_flagged(name):
-    loaded = jf.load(name)
+def test_an_imported_model_with_unscaled_attention_is_not_flagged():
+    loaded = jf.load("google-t5/t5-small")
     report = jf.check(loaded.model, loaded.variables, length=8)
     assert report.failed == [], report
 

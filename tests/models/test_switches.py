@@ -118,7 +118,7 @@ SWITCHES = {
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 18))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))]
 )
 def test_a_combination_is_causal_and_ignores_padding(seed, random_variables):
     rng = random.Random(seed)

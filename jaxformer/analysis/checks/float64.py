@@ -17,9 +17,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 _CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
 
 
-def in_float64(traced: ClosedJaxpr) -> Callable[..., np.ndarray]:
-    """The traced function, which has one result, with every float widened. It runs on the CPU."""
-    compiled = jax.jit(functools.partial(_evaluate, traced.jaxpr))
+def in_float64(traced: ClosedJaxpr, redraw: bool = False) -> Callable[..., np.ndarray]:
+    """The traced function, which has one result, with every float widened. It runs on the CPU.
+
+    `redraw` shifts each mask from `jax.random.bernoulli` by one place, as another key would.
+    """
+    compiled = jax.jit(functools.partial(_evaluate, redraw, traced.jaxpr))
 
     def run(*arguments: np.ndarray) -> np.ndarray:
         inputs = jax.device_put((traced.consts, arguments), jax.devices("cpu")[0])
@@ -29,7 +32,9 @@ def in_float64(traced: ClosedJaxpr) -> Callable[..., np.ndarray]:
     return run
 
 
-def _evaluate(jaxpr: Jaxpr, constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+def _evaluate(
+    redraw: bool, jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Any]
+) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(atom: Any) -> Any:
@@ -42,7 +47,9 @@ def _evaluate(jaxpr: Jaxpr, constants: Sequence[Any], arguments: Sequence[Any]) 
         primitive, inputs = equation.primitive, [read(atom) for atom in equation.invars]
         if primitive.name in _CALLS:
             inner = next(filter(_is_program, equation.params.values()))
-            results = _call(inner, *inputs)
+            results = _call(redraw, inner, *inputs)
+            if redraw and "bernoulli" in equation.params.get("name", ""):
+                results = [jnp.roll(mask, 1) for mask in results]
         elif primitive.name == "reduce_precision":
             results = inputs
         elif primitive.name == "bitcast_convert_type":
@@ -50,25 +57,29 @@ def _evaluate(jaxpr: Jaxpr, constants: Sequence[Any], arguments: Sequence[Any]) 
                 inputs[0].astype(equation.invars[0].aval.dtype), **equation.params
             )
         else:
-            results = primitive.bind(*inputs, **{k: _widen(v) for k, v in equation.params.items()})
+            results = primitive.bind(
+                *inputs, **{k: _widen(redraw, v) for k, v in equation.params.items()}
+            )
         results = results if isinstance(results, list | tuple) else [results]
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _call(program: Any, *arguments: Any) -> list[Any]:
-    return _evaluate(getattr(program, "jaxpr", program), getattr(program, "consts", []), arguments)
+def _call(redraw: bool, program: Any, *arguments: Any) -> list[Any]:
+    return _evaluate(
+        redraw, getattr(program, "jaxpr", program), getattr(program, "consts", []), arguments
+    )
 
 
-def _widen(setting: Any) -> Any:
+def _widen(redraw: bool, setting: Any) -> Any:
     """A primitive's setting, where it is a dtype or a program such as the body of a scan."""
     if _is_program(setting):
         inputs = [atom.aval for atom in getattr(setting, "jaxpr", setting).invars]
         shapes = [jax.ShapeDtypeStruct(aval.shape, _wide(aval.dtype)) for aval in inputs]
-        traced = jax.make_jaxpr(functools.partial(_call, setting))(*shapes)
+        traced = jax.make_jaxpr(functools.partial(_call, redraw, setting))(*shapes)
         return traced if isinstance(setting, ClosedJaxpr) else traced.jaxpr
     if type(setting) is tuple:
-        return tuple(map(_widen, setting))
+        return tuple(_widen(redraw, part) for part in setting)
     return _wide(setting) if isinstance(setting, np.dtype) else setting
 
 

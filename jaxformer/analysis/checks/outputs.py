@@ -38,6 +38,9 @@ def check_outputs(probe: Probe, causal: bool, *, one_shape: bool = False) -> lis
     # If rows affect each other, treating them all alike keeps that fault out of the other checks.
     alike = rows.status != "passed"
     repeats = determinism(probe, alike)
+    # Flax's attention dropout gives every row the same mask, so only the program shows it.
+    if repeats.status == "passed" and not one_shape and probe.flips_coins():
+        repeats = failed("determinism", "The outputs depend on a random mask with a fixed key.")
     shorten = not (one_shape or causal or repeats.status == "failed")
     sequence = causality(probe, alike) if causal else order(probe)
     if repeats.status == "failed" and sequence.status == "passed" and not causal:

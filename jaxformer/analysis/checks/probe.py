@@ -112,6 +112,17 @@ class Probe:
                 real = None if self._has_16_bits else size > 2e-6 * self.peak
         return Change(real, size / (self.spread or 1), where)
 
+    def flips_coins(self) -> bool:
+        """Whether the outputs depend on a mask from `jax.random.bernoulli`, whatever its key."""
+        if "bernoulli" not in str(self._traced):
+            return False
+        inputs = self.tokens, self.everything
+        try:
+            redrawn = _to_host(in_float64(self._traced, redraw=True)(*inputs))
+            return bool(distance(self._run_in_float64(*inputs), redrawn).max() > 1e-7 * self.spread)
+        except Exception:  # A primitive that has no float64 form.
+            return False
+
     def _run_in_float64(self, tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
         if tokens.shape not in self._widened:
             self._widened[tokens.shape] = in_float64(jax.make_jaxpr(self.fn)(tokens, mask))
@@ -152,8 +163,7 @@ def largest(a: np.ndarray, b: np.ndarray, among: np.ndarray) -> tuple[float, int
     """The largest change between two outputs where `among` [batch, length] is True, with its row
     and position. A pooled output counts if any of its row does.
     """
-    among = among.any(1, keepdims=True) if a.shape[1] == 1 else among
-    changes = distance(a, b).max(-1) * among
+    changes = distance(a, b).max(-1) * (among.any(1, keepdims=True) if a.shape[1] == 1 else among)
     row, position = np.unravel_index(changes.argmax(), changes.shape)
     return float(changes[row, position]), int(row), int(position)
 

@@ -70,8 +70,14 @@ def check(
 
 def quick_check(model: Model, variables: Any = None) -> list[str]:
     """The names of the failed checks, among those that need one small forward pass compiled."""
-    if model.config.max_len < MIN_LENGTH and model.config.position == "learned":
+    config = model.config
+    if config.max_len < MIN_LENGTH and config.position == "learned":
+        logger.warning("A model of fewer than %d positions cannot be checked.", MIN_LENGTH)
         return []
+    if variables is None:  # Every block runs the same code, so two show what any number would.
+        model = model.clone(
+            config=config.replace(layers=min(config.layers, 2), decoder_layers=None)
+        )
     with jax.default_matmul_precision("highest"):
         try:
             subject = _subject(model, variables, None, longest=32)

@@ -22,7 +22,7 @@ def random_params(model: Model, shapes: Any) -> Any:
 
     own = jax.jit(initialise)(jax.random.key(0)) if unknown else {}
     drawn = [own[i] if i in own else _draw(rng, *leaf) for i, leaf in enumerate(leaves)]
-    return without_zeros(structure.unflatten(drawn))
+    return without_zeros(jax.tree.unflatten(structure, drawn))
 
 
 def without_zeros(params: Any) -> Any:
