@@ -189,7 +189,7 @@ def cache(options: argparse.Namespace) -> None:
     """A step reads the whole cache, full or not, so a few steps show its cost."""
     decoder, _ = ours(GPT2)
     print("\nGPT-2 124M, batch 1, streamed")
-    for slots in (64, 256, 512, 1024):
+    for slots in (64, 512, 1024):
         stream = decoder.stream([0] * 16, max_new_tokens=slots - 16, temperature=0)
         moments = [time.perf_counter() for _ in zip(range(34), stream, strict=False)]
         step = statistics.median(np.diff(moments)[1:])
