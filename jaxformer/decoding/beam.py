@@ -153,7 +153,9 @@ def _grow(
     totals = jnp.where(jnp.isnan(totals), -jnp.inf, totals).reshape(batch, beams * vocab)
 
     # Enough candidates that `beams` of them go on, even if every stop id is among the best.
-    totals, chosen = jax.lax.top_k(totals, beams * min(1 + rules.stop_ids.shape[0], vocab))
+    candidates = jax.lax.top_k(totals, beams * min(1 + rules.stop_ids.shape[0], vocab))
+    # If XLA merges the slices below into this top-k, it sorts the whole vocabulary instead.
+    totals, chosen = jax.lax.optimization_barrier(candidates)
     parents, ids = jnp.divmod(chosen, vocab)
     history = jax.lax.dynamic_update_index_in_dim(_take(state.history, parents), ids, end, axis=2)
     ends = rules.stops(ids) | (length >= limit)[:, None]

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import flax.linen as nn
 import jax
@@ -101,6 +102,13 @@ def test_one_beam_is_greedy_and_works_under_jit(bigram):
     )(variables, tokens, 2.0)
     assert len(set(greedy.lengths.tolist())) > 2
     np.testing.assert_array_equal(found.tokens[:, 0], greedy.tokens)
+
+
+def test_no_step_sorts_the_vocabulary(bigram):
+    model, variables = bigram(np.ones((500, 500)))
+    run = jax.jit(lambda v, t: jf.beam_search(model, v, t, max_new_tokens=3, stop_ids=2))
+    program = run.lower(variables, np.ones((3, 1), int)).compile().as_text()
+    assert "f32[3,2000]" in program and not re.search(r"\[3,2000\].* sort\(", program)
 
 
 def test_n_best_cannot_exceed_the_beam(lm):

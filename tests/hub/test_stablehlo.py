@@ -40,6 +40,7 @@ def exports(random_variables, tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 def test_a_process_without_jaxformer_gives_the_same_text(exports):
     (lm, generator), (mt, translator), (cls, classifier) = exports.values()
     jobs = [(lm, TEXTS, {"temperature": 0}), (lm, TEXTS, SAMPLING), (mt, TEXTS, {})]
