@@ -99,7 +99,7 @@ class LoadedModel:
         """What `generate` gives for this one prompt, in pieces as they are made."""
         tokenizer = self._tokenizer("generate", LanguageModel, Seq2Seq)
         (encoded,) = self._encode_prompts(tokenizer, [prompt], chat)
-        special: dict[str, Any] = text.special_ids(self._decoder.model, tokenizer)
+        special = text.special_ids(self._decoder.model, tokenizer)
         ids = self._decoder.stream(
             encoded,
             max_new_tokens=max_new_tokens,

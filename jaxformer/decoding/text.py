@@ -22,7 +22,7 @@ class Translation(NamedTuple):
     finished: bool
 
 
-def special_ids(model: Generative, tokenizer: Any) -> dict[str, tuple[int, ...]]:
+def special_ids(model: Generative, tokenizer: Any) -> dict[str, Any]:
     """The start, stop and banned ids. Ids that only pad the model's vocabulary are banned."""
     size = output_size(model)
     starts = (tokenizer.start_id, *tokenizer.forced_ids) if isinstance(model, Seq2Seq) else ()
@@ -58,7 +58,7 @@ def encode_texts(
         ids = encoded[i]
         # What the template puts after a text, such as </s>, must stay.
         tails = (template[n:] for n in range(len(template)))
-        tail = next((tail for tail in tails if ids[-len(tail) :] == tail), [])
+        tail: list[int] = next((end for end in tails if ids[-len(end) :] == end), [])
         encoded[i] = (ids[: max(most - len(tail), 0)] + tail)[:most]
     return encoded
 

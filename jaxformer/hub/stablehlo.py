@@ -113,7 +113,7 @@ def export_stablehlo(
     weights = {name: np.ascontiguousarray(x) for name, (_, x) in zip(names, named, strict=True)}
 
     def run(weights: dict[str, jax.Array], *inputs: Any) -> dict[str, jax.Array]:
-        return program(structure.unflatten([weights[name] for name in names]), *inputs)
+        return program(jax.tree.unflatten(structure, [weights[name] for name in names]), *inputs)
 
     shape = jax.export.symbolic_shape("batch, length", constraints=[f"length <= {max_len}"])
     exported = jax.export.export(jax.jit(run), platforms=PLATFORMS)(
