@@ -37,3 +37,5 @@ optimizer:
 decoding:
   beam_size: 4
   length_penalty: 0.6
+runtime:
+  scan: true  # Each length of batch is compiled apart, and unrolled that takes many minutes.

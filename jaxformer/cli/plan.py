@@ -45,6 +45,8 @@ def _table(found: dict[str, Any]) -> Any:
         f"{each['name']}: {each['copies']} copies of {_size(each['bytes_per_device'])}"
         for each in found["replicated"]
     ]
+    if len(replicated) > 5:
+        replicated[4:] = [f"and {len(replicated) - 4} more, which --json lists"]
     unknown = "unknown until it fits" if found["collectives"] is None else "none"
     rows = {
         "Slice": f"{found['tpu']}: {found['topology']} chips, as {mesh}",

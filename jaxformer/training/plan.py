@@ -48,7 +48,7 @@ def plan(config: RunConfig, model: Model, tpu: Slice) -> dict[str, Any]:
     # Not every libtpu says how much its runtime leaves free.
     capacity = getattr(devices[0], "device_memory_bytes_limit", 0) or tpu.hbm_bytes
     try:
-        compiled = lowered.compile()
+        compiled: Any = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         needed, collectives = compiler_output.bytes_wanted(str(error)), None
         if needed is None:
