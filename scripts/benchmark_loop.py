@@ -14,6 +14,7 @@ import jax
 import jaxformer as jf
 from jaxformer.api.resolve import without_data
 from jaxformer.config import read_settings
+from jaxformer.nn.stack import scans
 from jaxformer.studies.runner import time_seeds
 from jaxformer.tasks import TASKS
 from jaxformer.training import cpu
@@ -48,7 +49,7 @@ def depth(scratch: Path) -> dict[str, float]:
         batch, start = program.abstract_batch(TASKS["lm"].batch_shapes(config)), time.perf_counter()
         with jax.set_mesh(program.mesh):
             program.step.lower(program.abstract_state, batch).compile()
-        name = f"{layers} layers, {'scanned' if config.runtime.scans(layers) else 'unrolled'}"
+        name = f"{layers} layers, {'scanned' if scans(config.model, config.runtime) else 'unrolled'}"
         seconds[name] = time.perf_counter() - start
     return dict(list(seconds.items())[1:])
 

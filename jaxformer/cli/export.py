@@ -59,6 +59,8 @@ def command(
     if run is not None and run.task == "translation":
         beam_size = beam_size or run.decoding.beam_size
         length_penalty = run.decoding.length_penalty
+    if run is not None and run.task == "classification":
+        max_len = max_len or run.length
     if prefix is None:
         prefix = run.data.prefix if run is not None else ""
 

@@ -1,6 +1,8 @@
 """The options with which `train` and `ablate` join other hosts."""
 
 import logging
+import os
+import sys
 from typing import Annotated
 
 import typer
@@ -24,9 +26,15 @@ def join(
     timeout: int,
 ) -> bool:
     """Joins the hosts, if there are any, and says whether this is the one that reports."""
+    import jax
+
     from jaxformer.training import hosts
 
     hosts.join(coordinator, processes, index, detect=distributed, timeout=timeout)
+    if jax.distributed.is_initialized():
+        # The collectives' C++ libraries chat on descriptor 1, which would spoil the results.
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
     if not hosts.is_primary():
         logging.getLogger("jaxformer").setLevel(logging.ERROR)
     return hosts.is_primary()

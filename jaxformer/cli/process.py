@@ -18,6 +18,11 @@ def configure(training: bool) -> None:
         return
     from jaxformer.data.cache import cache_dir
 
+    # Orbax logs a traceback for each failed write or read, which we report in our own words.
+    others = logging.StreamHandler()
+    others.addFilter(lambda record: record.name not in ("absl", "asyncio"))
+    logging.basicConfig(handlers=[others])
+
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     if importlib.util.find_spec("libtpu") and not glob.glob("/dev/accel*") + glob.glob(

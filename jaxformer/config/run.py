@@ -85,10 +85,6 @@ class RuntimeConfig:
     scan: bool | None = None
     remat: bool = False
 
-    def scans(self, layers: int) -> bool:
-        """Unrolled layers run faster, and scanned ones compile in constant time."""
-        return layers > 6 if self.scan is None else self.scan
-
 
 @section
 class RunConfig:

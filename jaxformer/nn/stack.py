@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig, RuntimeConfig
 from jaxformer.errors import InputError
-from jaxformer.nn.axes import constrain, stack_labels, unbox
+from jaxformer.nn.axes import constrain, platform, stack_labels, unbox
 from jaxformer.nn.block import Block
 from jaxformer.nn.cache import Cache
 from jaxformer.nn.dropout import maybe_dropout
@@ -152,7 +152,7 @@ class Stack(nn.Module):
             )
             return x, seen.get(COLLECTION)
 
-        scan = self.runtime.scans(self.config.layers) and isinstance(weights, Mapping)
+        scan = scans(self.config, self.runtime) and isinstance(weights, Mapping)
         if self.runtime.remat:
             layer = jax.checkpoint(layer, prevent_cse=not scan)
         if scan:
@@ -188,6 +188,11 @@ class Stack(nn.Module):
             memory=None if memories[0] is None else tuple(memories),
             memory_mask=shared["memory_mask"],
         )
+
+
+def scans(config: ModelConfig, runtime: RuntimeConfig) -> bool:
+    """Unrolled layers run faster, but each adds to the compilation: on a TPU, by minutes."""
+    return config.layers > 6 or platform() == "tpu" if runtime.scan is None else runtime.scan
 
 
 def unstack(weights: Any) -> tuple[Any, ...]:

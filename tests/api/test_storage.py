@@ -59,7 +59,7 @@ def test_saving_overwrites_only_the_same_model_and_only_when_asked(tmp_path, ran
     jf.save(tmp_path, model, first)
     with pytest.raises(jf.InputError, match="overwrite=True"):
         jf.save(tmp_path, model, second)
-    with pytest.raises(jf.InputError, match="model.heads: 2 there, 4 here"):
+    with pytest.raises(jf.InputError, match="heads: 2 there, 4 here"):
         jf.save(tmp_path, other, second, overwrite=True)
     with pytest.raises(jf.InputError, match="NaN"):
         jf.save(

@@ -1,4 +1,5 @@
 import collections
+import itertools
 import json
 import math
 import subprocess
@@ -64,7 +65,7 @@ def test_macro_f1_weighs_every_label_alike():
 def test_the_bigram_yardstick_matches_counting_by_hand():
     rng = np.random.default_rng(0)
     train, held_out = rng.integers(5, size=40), rng.integers(6, size=30)
-    pairs = collections.Counter(zip(train[:-1], train[1:], strict=True))
+    pairs = collections.Counter(itertools.pairwise(train))
 
     def chance(a, b):
         counts = [n for (first, _), n in pairs.items() if first == a]
