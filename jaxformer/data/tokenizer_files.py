@@ -49,6 +49,8 @@ def read(source: str | os.PathLike[str]) -> tuple[tokenizers.Tokenizer, dict[str
             backend = tokenizers.Tokenizer.from_str(file.read_bytes().decode("utf-8-sig"))
         else:
             backend = _from_vocabulary(folder, settings)
+    except marian.UnsupportedError:
+        raise
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(
             f"No tokenizer could be read from {source}: {error}. It needs a complete "
@@ -72,9 +74,8 @@ def _json(path: epath.Path) -> dict[str, Any]:
 def _from_vocabulary(folder: epath.Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     """The pipelines of Marian, BERT, GPT-2 and BART, for folders without a tokenizer.json."""
     if (folder / "source.spm").exists():
-        if settings.get("separate_vocabs"):
-            raise ValueError("its two languages have separate vocabularies")
-        return marian.build((folder / "source.spm").read_bytes(), _json(folder / "vocab.json"))
+        model, ids = (folder / "source.spm").read_bytes(), _json(folder / "vocab.json")
+        return marian.build(model, ids, bool(settings.get("separate_vocabs")))
     if (folder / "vocab.txt").exists():
         wordpiece = tokenizers.BertWordPieceTokenizer(
             str(folder / "vocab.txt"),

@@ -12,10 +12,9 @@ import numpy as np
 from flax import traverse_util
 
 from jaxformer.config import ModelConfig, RuntimeConfig
-from jaxformer.data import Tokenizer, tokenizer_files
+from jaxformer.data import Tokenizer, marian, tokenizer_files
 from jaxformer.data.hub_files import resolve
 from jaxformer.errors import InputError
-from jaxformer.hub import marian_tokenizer
 from jaxformer.hub.architecture import Labels, build, find_config, find_family
 from jaxformer.hub.checkpoint import Checkpoint, Source, fetch_weights, read_json
 from jaxformer.hub.family import Family, Table
@@ -163,10 +162,17 @@ def _load_tokenizer(source: Source) -> Tokenizer | None:
     folder: Path = resolve(source, set(tokenizer_files.FILES) - set(_VOCABULARIES))
     if not (folder / "tokenizer.json").exists():
         folder = resolve(source, _VOCABULARIES)
-    if any((folder / name).exists() for name in ("tokenizer.json", "vocab.txt", "merges.txt")):
-        return Tokenizer.load(folder)
-    if (folder / "source.spm").exists():
-        return marian_tokenizer.load(folder)
+    readable = ("tokenizer.json", "vocab.txt", "merges.txt", "source.spm")
+    if any((folder / name).exists() for name in readable):
+        try:
+            return Tokenizer.load(folder)
+        except marian.UnsupportedError as error:
+            logger.warning(
+                "%s So %s takes ids and not text: use transformers' MarianTokenizer to make them.",
+                error,
+                source,
+            )
+            return None
     if (folder / "tokenizer_config.json").exists():
         logger.warning(
             "%s has no tokenizer.json, so the model takes ids and not text. To add one, load the "

@@ -2,13 +2,11 @@
 
 import io
 import json
-import logging
 
 import numpy as np
 import pytest
 
 from jaxformer import InputError, Tokenizer
-from jaxformer.hub import marian_tokenizer
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore:Recommended")]
 
@@ -57,7 +55,7 @@ def test_same_ids_and_text(tmp_path):
 
     write(tmp_path)
     theirs = MarianTokenizer.from_pretrained(tmp_path)
-    ours = marian_tokenizer.load(tmp_path)
+    ours = Tokenizer.load(tmp_path)
     ours.save(tmp_path / "saved")
     for tokenizer in (ours, Tokenizer.load(tmp_path / "saved")):
         assert tokenizer.encode_batch(TEXTS) == theirs(TEXTS).input_ids
@@ -76,18 +74,20 @@ def test_comes_with_the_model(tmp_path, models, random_variables):
 
 
 @pytest.mark.parametrize("options", [{"model_type": "bpe"}, {"add_dummy_prefix": False}])
-def test_another_kind_of_model_is_not_guessed_at(options, tmp_path, caplog):
+def test_another_kind_of_model_is_not_guessed_at(options, tmp_path):
     write(tmp_path, **options)
-    with caplog.at_level(logging.WARNING):
-        assert marian_tokenizer.load(tmp_path) is None
-    assert next(iter(options)) in caplog.text
+    with pytest.raises(InputError, match=next(iter(options))):
+        Tokenizer.load(tmp_path)
 
 
-def test_separate_vocabularies_and_a_damaged_file(tmp_path, caplog):
+def test_separate_vocabularies_and_a_damaged_file(tmp_path, caplog, models, random_variables):
+    from jaxformer import hub
+
+    hub.export_hf(tmp_path, models["marian"], random_variables(models["marian"]))
     write(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text('{"separate_vocabs": true}')
-    assert marian_tokenizer.load(tmp_path) is None
+    assert hub.import_model(tmp_path)[2] is None
     assert "separate vocabularies" in caplog.text
     (tmp_path / "source.spm").write_bytes((tmp_path / "source.spm").read_bytes()[:300])
     with pytest.raises(InputError, match=r"source\.spm is damaged"):
-        marian_tokenizer.load(tmp_path)
+        hub.import_model(tmp_path)
