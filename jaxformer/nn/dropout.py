@@ -16,10 +16,16 @@ def dropout(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
     words = jax.random.key_data(key)
     rows = jnp.arange(x.shape[0], dtype=jnp.uint32)[:, None]
     columns = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32)
+    return jnp.where(keep_mask(words, rows, columns, rate, x.shape), x / (1 - rate), 0)
+
+
+def keep_mask(
+    words: jax.Array, rows: jax.Array, columns: jax.Array, rate: float, shape: tuple[int, ...]
+) -> jax.Array:
+    """True where dropout keeps an element, from a key's data and uint32 indices, in `shape`."""
     # The words of a key such as key(0) are small, and rows and columns would share their hashes.
     bits = _mix(_mix(rows + words[0]) ^ _mix(columns + _mix(~words[-1])))
-    keep = bits.reshape(x.shape) >= jnp.uint32(int(rate * 2**32))
-    return jnp.where(keep, x / (1 - rate), 0)
+    return bits.reshape(shape) >= jnp.uint32(int(rate * 2**32))
 
 
 def maybe_dropout(module: nn.Module, x: jax.Array, rate: float, train: bool) -> jax.Array:

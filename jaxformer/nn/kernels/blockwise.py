@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxformer.nn.axes import platform
-from jaxformer.nn.dropout import _mix
+from jaxformer.nn.dropout import keep_mask
 from jaxformer.nn.kernels.tiles import pad_to, tiling
 from jaxformer.nn.masks import Mask
 
@@ -150,8 +150,7 @@ def _scores(grid: _Grid, x: _Inputs, rules: _Rules, i: Any, j: Any) -> tuple[jax
     words, head = rules.dropout_words, jnp.arange(heads)[:, None, None]
     index = (head * grid.queries + row).astype(jnp.uint32) * grid.keys + column.astype(jnp.uint32)
     example = jnp.arange(batch, dtype=jnp.uint32)[:, None, None, None]
-    bits = _mix(_mix(example + words[0]) ^ _mix(index + _mix(~words[-1])))
-    keep = bits.reshape(grouped.shape) >= jnp.uint32(int(grid.dropout_rate * 2**32))
+    keep = keep_mask(words, example, index, grid.dropout_rate, grouped.shape)
     return scores, keep.astype(jnp.float32) / (1 - grid.dropout_rate)
 
 
