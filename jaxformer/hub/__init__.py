@@ -2,6 +2,6 @@
 
 from jaxformer.hub.architecture import read_architecture
 from jaxformer.hub.exporting import export_hf
-from jaxformer.hub.importing import import_model
+from jaxformer.hub.importing import import_model, stored_architecture
 
-__all__ = ["export_hf", "import_model", "read_architecture"]
+__all__ = ["export_hf", "import_model", "read_architecture", "stored_architecture"]

@@ -17,7 +17,7 @@ from jaxformer.data.hub_files import resolve
 from jaxformer.errors import InputError
 from jaxformer.hub.architecture import Labels, build, find_config, find_family
 from jaxformer.hub.checkpoint import Checkpoint, Source, fetch_weights, read_json
-from jaxformer.hub.family import Family, Table
+from jaxformer.hub.family import Family, Json, Table
 from jaxformer.hub.layout import Leaf, leaves, sinusoids
 from jaxformer.models import LanguageModel, Model, Seq2Seq
 
@@ -31,6 +31,38 @@ def import_model(
     source: Source, runtime: RuntimeConfig | None = None
 ) -> tuple[Model, Any, Tokenizer | None, Labels]:
     """The model, float32 variables, tokenizer and class names in a folder or hub repository."""
+    model, labels, settings, checkpoint, table, spare = _examine(source, runtime)
+    family = find_family(settings, source)
+    if model.config.position == "sinusoidal":
+        spare += _stored_sinusoids(model.config, checkpoint)
+    wanted = leaves(model, table)
+    _check_tensors(wanted, spare, family, checkpoint, source)
+    tokenizer = _load_tokenizer(source)
+    problem = settings.get("problem_type") or "single_label_classification"
+    if labels and (len(labels) == 1 or problem != "single_label_classification"):
+        logger.warning(
+            "%s was not trained to choose one class, so a softmax over its outputs means "
+            "nothing. Read the logits from model.apply.",
+            source,
+        )
+
+    # A leaf exists twice on its way to the device, so the largest go while there is most room.
+    wanted.sort(key=lambda leaf: -math.prod(leaf.shape))
+    params = {leaf.path: _read(leaf, checkpoint) for leaf in wanted}
+    return model, {"params": traverse_util.unflatten_dict(params, sep="/")}, tokenizer, labels
+
+
+def stored_architecture(source: Source) -> tuple[Model, Labels]:
+    """The model that `import_model` gives. It fetches the weights, which settle what config.json
+    leaves open: a pooler, a bias on the head, and whether the head is really tied.
+    """
+    return _examine(source, None)[:2]
+
+
+def _examine(
+    source: Source, runtime: RuntimeConfig | None
+) -> tuple[Model, Labels, Json, Checkpoint, Table, list[str]]:
+    """The model, its labels, config.json, the tensors, their table, and the names of copies."""
     path = find_config(source)
     settings = read_json(path)
     family = find_family(settings, source)
@@ -49,23 +81,7 @@ def import_model(
     if isinstance(model, LanguageModel | Seq2Seq):
         config, table, spare = _token_tables(family, model.config, checkpoint)
         model = model.clone(config=config)
-    if model.config.position == "sinusoidal":
-        spare += _stored_sinusoids(model.config, checkpoint)
-    wanted = leaves(model, table)
-    _check_tensors(wanted, spare, family, checkpoint, source)
-    tokenizer = _load_tokenizer(source)
-    problem = settings.get("problem_type") or "single_label_classification"
-    if labels and (len(labels) == 1 or problem != "single_label_classification"):
-        logger.warning(
-            "%s was not trained to choose one class, so a softmax over its outputs means "
-            "nothing. Read the logits from model.apply.",
-            source,
-        )
-
-    # A leaf exists twice on its way to the device, so the largest go while there is most room.
-    wanted.sort(key=lambda leaf: -math.prod(leaf.shape))
-    params = {leaf.path: _read(leaf, checkpoint) for leaf in wanted}
-    return model, {"params": traverse_util.unflatten_dict(params, sep="/")}, tokenizer, labels
+    return model, labels, settings, checkpoint, table, spare
 
 
 def _read(leaf: Leaf, checkpoint: Checkpoint) -> jax.Array:
