@@ -49,7 +49,9 @@ def depth(scratch: Path) -> dict[str, float]:
         batch, start = program.abstract_batch(TASKS["lm"].batch_shapes(config)), time.perf_counter()
         with jax.set_mesh(program.mesh):
             program.step.lower(program.abstract_state, batch).compile()
-        name = f"{layers} layers, {'scanned' if scans(config.model, config.runtime) else 'unrolled'}"
+        name = (
+            f"{layers} layers, {'scanned' if scans(config.model, config.runtime) else 'unrolled'}"
+        )
         seconds[name] = time.perf_counter() - start
     return dict(list(seconds.items())[1:])
 

@@ -3,7 +3,7 @@ base:
   task: lm
   model: {width: 48, layers: 4, heads: 6, max_len: 32}
   data: {train: python-docs, tokenizer: char}
-  train: {steps: 600, batch_size: 16}
+  train: {steps: 360, batch_size: 16}
   optimizer: {name: muon, learning_rate: 1.5e-2, embedding_rate_scale: 4}
 seeds: 3
 variants:

@@ -12,6 +12,7 @@ from jaxformer.errors import InputError
 from jaxformer.models import Encoder
 from jaxformer.tasks import TASKS
 from jaxformer.training import files
+from jaxformer.training.folder import RunFolder
 from jaxformer.training.mesh import Feeder, build_mesh, sharded_params, shardings
 from jaxformer.training.sources import is_run, read_model
 
@@ -48,6 +49,14 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
     )
     for note in corpus.notes:
         logger.warning("%s", note)
+    if is_run(model) and not splits:
+        then = RunFolder(model).manifest().hashes
+        for split, digest in corpus.hashes.items():
+            if then.get(f"{split} data", digest) != digest:
+                raise InputError(
+                    f"The {split} split is no longer the one that this run held out, so it may "
+                    f"hold training text. Restore the data, or name a file: data.{split}=FILE."
+                )
     task, mesh = TASKS[config.task](config, corpus), build_mesh(config.mesh)
     params = jax.device_put(stored.params, shardings(sharded_params(task.model, mesh)))
     with jax.set_mesh(mesh):

@@ -166,7 +166,7 @@ class LoadedModel:
         tokenizer = self._tokenizer("classify", Classifier)
         assert isinstance(self.model, Classifier)
         prefix = self.config.data.prefix if self.config else ""
-        given = [prefix + item for item in _strings(texts, "classify")]
+        given = [prefix + item.strip() for item in _strings(texts, "classify")]
         # A run's texts were cut to this length in training, and in its evaluation.
         most = self.config.length if self.config else text.longest_text(self.model)
         numbers = range(first_line, first_line + len(given))

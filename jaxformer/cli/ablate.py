@@ -23,14 +23,14 @@ def command(
     ] = None,
     plugin: Plugins = None,
     as_json: Json = False,
-    distributed: hosts.Distributed = False,
+    distributed: hosts.Distributed = None,
     coordinator: hosts.Coordinator = None,
     num_processes: hosts.Processes = None,
     process_id: hosts.ProcessId = None,
     coordinator_timeout: hosts.Timeout = 120,
 ) -> None:
     """Compare variants over seeds. With no STUDY, run the quick one."""
-    start(plugin, training=True)
+    start(None, training=True)
     from jaxformer.api.running import ablate, default_folder
     from jaxformer.cli.process import warn_of_idle_gpu
     from jaxformer.reports.study import study_table
@@ -39,6 +39,7 @@ def command(
     if not (distributed or coordinator):
         cpu.one_device_for_each_core()
     reports = hosts.join(distributed, coordinator, num_processes, process_id, coordinator_timeout)
+    start(plugin)  # Only now: a plugin may make an array, which settles the devices.
     warn_of_idle_gpu()
     overrides = list(arguments or [])
     named = overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0]))

@@ -82,7 +82,9 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(141) from None
         except (InputError, RunError, OSError) as error:
             print(f"Error: {printable(str(error))}", file=sys.stderr)
-            wrong_path = FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError
+            wrong_path = (
+                FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError
+            )
             raise typer.Exit(2 if isinstance(error, InputError | wrong_path) else 1) from None
         finally:
             logger.removeHandler(notices)

@@ -61,6 +61,8 @@ def command(
         length_penalty = run.decoding.length_penalty
     if run is not None and run.task == "classification":
         max_len = max_len or run.length
+    if run is not None and run.task == "lm" and not run.init_from:
+        max_len = max_len or min(run.length, run.model.max_len)
     if prefix is None:
         prefix = run.data.prefix if run is not None else ""
 

@@ -8,7 +8,11 @@ from typing import Annotated
 import typer
 
 Distributed = Annotated[
-    bool, typer.Option("--distributed", help="Join the other hosts of a TPU pod or Slurm job.")
+    bool | None,
+    typer.Option(
+        help="Join the other hosts of a TPU pod or Slurm job.",
+        show_default="if there is a sign of one",
+    ),
 ]
 Coordinator = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 of several listens.")
@@ -19,7 +23,7 @@ Timeout = Annotated[int, typer.Option(min=1, help="Seconds to wait for the other
 
 
 def join(
-    distributed: bool,
+    distributed: bool | None,
     coordinator: str | None,
     processes: int | None,
     index: int | None,

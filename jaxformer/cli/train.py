@@ -17,18 +17,19 @@ def command(
     ] = None,
     plugin: Plugins = None,
     as_json: Json = False,
-    distributed: hosts.Distributed = False,
+    distributed: hosts.Distributed = None,
     coordinator: hosts.Coordinator = None,
     num_processes: hosts.Processes = None,
     process_id: hosts.ProcessId = None,
     coordinator_timeout: hosts.Timeout = 120,
 ) -> None:
     """Train a model. The same command again resumes."""
-    start(plugin, training=True)
+    start(None, training=True)
     from jaxformer.api.running import default_folder, train
     from jaxformer.cli.process import warn_of_idle_gpu
 
     reports = hosts.join(distributed, coordinator, num_processes, process_id, coordinator_timeout)
+    start(plugin)  # Only now: a plugin may make an array, which settles the devices.
     warn_of_idle_gpu()
     out = out or str(default_folder(config, "run"))
     result = train(config, overrides or (), out=out)

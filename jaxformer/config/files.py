@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from jaxformer.config.run import RunConfig
-from jaxformer.config.schema import from_dict, to_dict
+from jaxformer.config.schema import from_dict, is_set, to_dict
 from jaxformer.errors import InputError, suggest
 
 FORMAT_VERSION = 1
@@ -159,6 +159,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Settings:
 
 
 def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's scalars and arrays.
+        return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -172,7 +174,7 @@ def merge(base: Settings, changes: Settings) -> Settings:
         stale += ["train.batch_tokens"]
     if "data.tokenizer" in changes:
         stale += ["model.vocab_size"]
-    if changes.get("init_from"):
+    if is_set(changes.get("init_from")):
         stale += ["model", "data.tokenizer", "data.vocab_size", "data.lowercase"]
     for key in stale:
         head, _, name = key.rpartition(".")
@@ -185,7 +187,7 @@ def merge(base: Settings, changes: Settings) -> Settings:
                 node[parent] = {}
             node = node[parent]
         node[name] = value
-        if key == "model.vocab_size" and str(value).lower() == "none":
+        if key == "model.vocab_size" and not is_set(value):
             del node[name]  # Back to the tokenizer's size.
     return merged
 

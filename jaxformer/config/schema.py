@@ -99,7 +99,7 @@ def from_dict(cls: type[T], values: Any, prefix: str = "") -> T:
             raise InputError(f"Unknown key {prefix + str(name)!r}. {_nearest(cls, name, prefix)}")
         kinds = typing.get_args(types[name]) or (types[name],)
         nested = _nested_section(types[name])
-        if type(None) in kinds and (value is None or str(value).lower() == "none"):
+        if type(None) in kinds and not is_set(value):
             value = None
         elif nested is not None and not isinstance(value, nested):
             value = from_dict(nested, {} if value is None else value, f"{prefix}{name}.")
@@ -109,6 +109,11 @@ def from_dict(cls: type[T], values: Any, prefix: str = "") -> T:
     except InputError as error:  # Say it again with the whole dotted key.
         assert isinstance(error.__context__, pydantic.ValidationError)
         raise InputError(_explain(cls, error.__context__, prefix)) from None
+
+
+def is_set(value: Any) -> bool:
+    """False for None, and for the word "none", which YAML reads as text."""
+    return str(value).lower() != "none"
 
 
 def all_keys(cls: type, prefix: str = "") -> list[str]:

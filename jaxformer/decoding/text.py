@@ -94,7 +94,7 @@ def search_texts(
     most = longest_text(decoder.model)
     sources = encode_texts(
         tokenizer,
-        [prefix + texts[i] for i in kept],
+        [prefix + texts[i].strip() for i in kept],
         min(max_source_len or most, most),
         [first_line + i for i in kept],
     )

@@ -7,13 +7,15 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxformer.config import Settings, to_dict
+from jaxformer.config import Settings
 from jaxformer.config.files import merge
 from jaxformer.config.study import StudyConfig
 from jaxformer.data.cache import digest
 from jaxformer.errors import InputError, suggest
+from jaxformer.training.folder import chosen
 from jaxformer.training.job import Job, make_job
 from jaxformer.training.loop import preflight
+from jaxformer.training.memory import runs_that_fit
 from jaxformer.training.mesh import build_mesh
 from jaxformer.training.program import Program
 
@@ -30,8 +32,14 @@ class Variant:
     def run_path(self, job: Job) -> str:
         """Where a run lives. All that decides its result, but for the seed, is in the hash."""
         config = job.config
-        settings = {key: value for key, value in job.identity.items() if key != "seed"}
-        key = digest(settings, config.train.steps, to_dict(config.decoding))[:8]
+        # A single run may change these when it resumes, but a table must not mix them.
+        also = {
+            key: value
+            for key, value in chosen(config).items()
+            if key.startswith(("train.steps", "decoding.", "runtime.precision"))
+            or (key in self.changes and key.startswith(("runtime.", "mesh.", "train.")))
+        }
+        key = digest({k: v for k, v in (job.identity | also).items() if k != "seed"})[:8]
         slug = re.sub(r"[^A-Za-z0-9_+-]+", "-", self.name).strip("-")[:60] or "variant"
         return f"runs/{slug}-{key}/seed-{config.seed}"
 
@@ -43,9 +51,14 @@ def expand(base: Settings, changes: dict[str, Settings]) -> list[Variant]:
         try:
             job = make_job(merge(base, change))
             meshes = _meshes(job)
+            first = Program(job.config, job.task.model, meshes[index % len(meshes)])
+            meshes = meshes[: runs_that_fit(first)]
             # A step is compiled for its devices, so a variant stays on as few as will fill them.
             own = meshes[index :: len(changes)] or [meshes[index % len(meshes)]]
-            programs = [Program(job.config, job.task.model, mesh) for mesh in own]
+            programs = [
+                first if mesh == first.mesh else Program(job.config, job.task.model, mesh)
+                for mesh in own
+            ]
             preflight(job, programs[0])
         except InputError as error:
             raise InputError(f"In the variant {name!r}: {error}" if index else str(error)) from None

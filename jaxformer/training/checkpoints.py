@@ -4,8 +4,9 @@ A checkpoint has the items `params`, `optimizer` (when training can go on from i
 """
 
 import logging
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -33,11 +34,17 @@ def saved_steps(folder: epath.Path) -> list[int]:
 class Checkpoints:
     """A folder of checkpoints, of which the newest `keep` stay. With `keep=None` it is read only.
 
-    With `background`, training goes on while a checkpoint is written.
+    With `background`, training goes on while a checkpoint is written. The steps in `also` stay too.
     """
 
-    def __init__(self, folder: epath.Path, keep: int | None = None, background: bool = False):
-        self.folder, self._keep, self._background = folder, keep, background
+    def __init__(
+        self,
+        folder: epath.Path,
+        keep: int | None = None,
+        background: bool = False,
+        also: Sequence[int] = (),
+    ) -> None:
+        self.folder, self._keep, self._background, self._also = folder, keep, background, also
         self._manager: Any = None
 
     def save(self, step: int, trees: dict[str, Any], info: dict[str, Any]) -> None:
@@ -79,18 +86,30 @@ class Checkpoints:
                 raise ValueError(f"the {name} do not match their checksum")
         return trees, info
 
+    def is_sound(self, step: int, like: dict[str, Any]) -> bool:
+        """Whether that step can be read, on every host."""
+        return not hosts.anywhere(isinstance(self._attempt(step, like), str))
+
+    def _attempt(self, step: int, like: dict[str, Any]) -> Any:
+        """What `restore` returns, or the damage in words."""
+        try:
+            return self.restore(step, like)
+        except Exception as error:  # Orbax and TensorStore raise many kinds, bare ones too.
+            if not _may_pass(error):
+                return _first_line(error)
+            raise RunError(
+                f"Could not read step {step} in {self.folder}: {_first_line(error)}. The "
+                "checkpoint may well be sound, and is left as it is. Check the memory, the "
+                "permissions and the network, then try again."
+            ) from None
+
     def restore_newest(self, like: dict[str, Any]) -> tuple[int, dict[str, Any], dict[str, Any]]:
         """The newest checkpoint that can be read. When writing, the damaged ones after it go."""
         damaged: dict[int, str] = {}
         for step in reversed(saved_steps(self.folder)):
-            try:
-                trees, info = self.restore(step, like)
-            except MemoryError:
-                raise
-            except Exception as error:  # Orbax and TensorStore raise many kinds, bare ones too.
-                damaged[step] = _first_line(error)
-            if hosts.anywhere(step in damaged):
-                damaged.setdefault(step, "on another host")
+            found = self._attempt(step, like)
+            if hosts.anywhere(isinstance(found, str)):
+                damaged[step] = found if isinstance(found, str) else "on another host"
                 continue
             for bad, cause in damaged.items():
                 logger.warning(
@@ -98,13 +117,13 @@ class Checkpoints:
                 )
                 if self._keep:  # Orbax would not write that step a second time.
                     self._write(lambda manager, bad=bad: manager.delete(bad))  # type: ignore[misc]
-            return step, trees, info
+            return step, *found
         if not damaged:
             raise InputError(f"{self.folder} holds no checkpoint yet. Train the run further.")
         step, cause = next(iter(damaged.items()))
         raise InputError(
             f"No checkpoint in {self.folder} can be read (step {step}: {cause}). Restore one from "
-            "a copy, or delete that folder to train from the start."
+            "a copy, or train again in another folder."
         )
 
     def _open(self) -> Any:
@@ -112,9 +131,11 @@ class Checkpoints:
         from orbax.checkpoint.options import AtomicityMode, AtomicityOptions
 
         if self._manager is None:
-            writable = self._keep is not None
+            writable, rules = self._keep is not None, ocp.checkpoint_managers
             options = ocp.CheckpointManagerOptions(
-                max_to_keep=self._keep,
+                preservation_policy=rules.AnyPreservationPolicy(
+                    [rules.LatestN(self._keep), rules.CustomSteps(list(self._also))]
+                ),
                 create=writable,
                 cleanup_tmp_directories=writable,
                 enable_async_checkpointing=self._background,
@@ -154,6 +175,16 @@ def by_path(tree: Any) -> dict[str, Any]:
     """A tree as one flat dict, so that what is stored does not name Optax's classes."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in leaves}
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Whether the cause lies outside the checkpoint, which must then not be taken for damaged."""
+    if error is None:
+        return False
+    kinds = (MemoryError, PermissionError, TimeoutError, ConnectionError)
+    codes = "RESOURCE_EXHAUSTED|UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|DEADLINE_EXCEEDED"
+    passing = isinstance(error, kinds) or re.search(f"{codes}|Input/output error", str(error))
+    return bool(passing) or _may_pass(error.__cause__)
 
 
 def _first_line(error: BaseException) -> str:

@@ -13,13 +13,15 @@ from jaxformer.errors import InputError
 from jaxformer.training import files
 
 # Settings that may change between the sittings of one run. The data's hashes stand for its paths.
-_FREE = (
-    "mesh.",
-    "runtime.",
-    "decoding.",
+_FREE_KEYS = (
+    "mesh",
+    "runtime",
+    "decoding",
     "init_from",
     "data.train",
+    "data.valid",
     "data.test",
+    "data.tokenizer",
     "data.encoding",
     "train.steps",
     "train.micro_batches",
@@ -29,6 +31,7 @@ _FREE = (
     "train.checkpoint_every",
     "train.keep_checkpoints",
 )
+_DEFAULTS = flatten(to_dict(RunConfig()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,18 +49,27 @@ class Manifest:
     replanned: list[dict[str, int]] = dataclasses.field(default_factory=list)
 
 
+def chosen(config: RunConfig) -> Settings:
+    """The dotted settings that are not defaults.
+
+    Whatever is stored or hashed comes from these, so that a later release can add keys.
+    """
+    return {k: v for k, v in flatten(to_dict(config)).items() if v != _DEFAULTS.get(k)}
+
+
 def identity(config: RunConfig, hashes: dict[str, str]) -> Settings:
     """What two sittings must share to be the same run."""
-    fixed = {k: v for k, v in flatten(to_dict(config)).items() if not k.startswith(_FREE)}
-    del fixed["data.valid"], fixed["data.tokenizer"]
+    free = set(_FREE_KEYS)
     if config.train.average_checkpoints > 1:
-        fixed["train.checkpoint_every"] = config.train.checkpoint_every
+        free.remove("train.checkpoint_every")
+    fixed = {k: v for k, v in chosen(config).items() if not free & {k, k.split(".")[0]}}
     return fixed | {f"the {name}": digest[:16] for name, digest in hashes.items()}
 
 
 def differences(old: Settings, new: Settings) -> str:
     """One indented line for each entry that changed."""
-    keys = [key for key in dict.fromkeys([*old, *new]) if old.get(key) != new.get(key)]
+    old, new = _DEFAULTS | old, _DEFAULTS | new
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
     return "".join(f"\n  {key}: {old.get(key)} there, {new.get(key)} here" for key in keys)
 
 

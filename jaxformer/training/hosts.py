@@ -20,7 +20,7 @@ def join(
     num_processes: int | None = None,
     process_id: int | None = None,
     *,
-    detect: bool = False,
+    detect: bool | None = None,
     timeout: int = TIMEOUT_SECONDS,
 ) -> None:
     """Starts `jax.distributed` if told to, or if the environment says this is a pod or Slurm step.
@@ -32,7 +32,8 @@ def join(
         return
     if given == (None, None, None):
         pod = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-        if detect or pod or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        signs = pod or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+        if signs if detect is None else detect:
             try:
                 jax.distributed.initialize(initialization_timeout=timeout)
             except ValueError as error:

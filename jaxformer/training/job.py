@@ -1,10 +1,10 @@
 """From settings to something that can be trained: the data prepared and the config resolved."""
 
 import dataclasses
+import glob
 import hashlib
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +13,9 @@ import numpy as np
 from jaxformer.config import ModelConfig, RunConfig, Settings, from_dict, to_dict
 from jaxformer.config.files import flatten, merge
 from jaxformer.config.registry import plugin_hashes
+from jaxformer.config.schema import is_set
 from jaxformer.data import Tokenizer, prepare
+from jaxformer.data.named import DATA_SETS
 from jaxformer.data.vocabulary import KINDS
 from jaxformer.errors import InputError
 from jaxformer.models import param_shapes
@@ -51,33 +53,43 @@ class Job:
         return dataclasses.replace(self, config=config)
 
 
-def inherit(settings: Settings) -> Settings:
-    """The settings, with the model of `init_from` beneath their own model keys."""
-    source = settings.get("init_from")
-    if source is None or str(source).lower() == "none":
+def inherit(settings: Settings, parent: RunConfig | None = None) -> Settings:
+    """The settings, over the model of `init_from` and the way that it reads text."""
+    if not is_set(settings.get("init_from")):
         return settings
-    parent = read_architecture(str(source)).config
+    parent = parent or read_architecture(str(settings["init_from"])).config
+    data: Settings = {"lowercase": parent.data.lowercase}
+    if settings.get("task") == parent.task:
+        data["prefix"] = parent.data.prefix
     given = flatten({"model": settings.get("model") or {}})
-    return settings | merge({"model": to_dict(parent.model)}, given)
+    own = merge({"model": to_dict(parent.model)}, given)
+    return settings | own | {"data": data | (settings.get("data") or {})}
 
 
 def make_job(settings: Settings, folder: RunFolder | None = None) -> Job:
     """Checks the settings and prepares the data. A run that `folder` holds keeps its tokenizer."""
-    settings = inherit(settings)
+    from_dict(RunConfig, settings | {"model": {}, "data": {}})  # Before any download.
+    resumed = folder if folder is not None and folder.holds_run() else None
+    parent = tokenizer = None
+    orphan = False
+    if is_set(source := settings.get("init_from")):
+        # A run that has a checkpoint no longer needs the folder that it started from.
+        orphan = (
+            resumed is not None
+            and resumed.settings()["init_from"] == os.path.abspath(str(source))
+            and not os.path.exists(str(source))
+        )
+        parent = read_model(resumed.path if resumed and orphan else str(source), on_host=True)
+        settings = inherit(settings, parent.config)
     config = _absolute_paths(from_dict(RunConfig, settings))
     if config.data.train is None:
         raise InputError("There is no training data. Set data.train=FILE, or a named data set.")
-    parent = tokenizer = None
-    if folder is not None and folder.holds_run():
-        # Training it again with a newer library might give other tokens.
-        trained = config.data.tokenizer in KINDS
-        if trained and folder.settings()["data"] == to_dict(config.data):
-            tokenizer = folder.tokenizer()
-    if config.init_from is not None:
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            parent = read_model(config.init_from)
+    if parent is not None:
         _check_suits(parent, config)
         tokenizer = _inherited_tokenizer(parent, config, settings)
+    elif resumed and resumed.settings()["data"] == to_dict(config.data):
+        # Training or fetching it again might give other tokens.
+        tokenizer = resumed.tokenizer()
 
     corpus = prepare(config.task, config.data, config.length, tokenizer=tokenizer)
     config = with_vocabulary(config, settings, corpus.tokenizer.vocab_size)
@@ -86,7 +98,10 @@ def make_job(settings: Settings, folder: RunFolder | None = None) -> Job:
     hashes["tokenizer"] = corpus.tokenizer.fingerprint
     hashes |= {f"source of {name}": h for name, h in plugin_hashes(config.model).items()}
     initial = {} if parent is None else _initial_weights(parent, task)
-    if initial:
+    if resumed and orphan:
+        hashes["initial weights"] = resumed.manifest().hashes["initial weights"]
+        config = dataclasses.replace(config, init_from=resumed.settings()["init_from"])
+    elif initial:
         digest = hashlib.sha256()
         for leaf in jax.tree.leaves(initial):
             digest.update(np.ascontiguousarray(leaf))
@@ -113,12 +128,14 @@ def _absolute_paths(config: RunConfig) -> RunConfig:
     def locate(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(locate, value))
-        found = value and (Path(value).is_file() or any(c in value for c in "/*?."))
-        exists = found and (Path(value).exists() or any(c in value for c in "*?"))
-        return os.path.abspath(os.path.expanduser(value)) if exists else value
+        if not value or value.partition(":")[0] in (*DATA_SETS, *KINDS):
+            return value
+        path = os.path.abspath(os.path.expanduser(value))
+        return path if os.path.exists(path) or glob.has_magic(value) else value
 
-    splits = {name: locate(getattr(config.data, name)) for name in ("train", "valid", "test")}
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, **splits))
+    keys = ("train", "valid", "test", "tokenizer")
+    data = dataclasses.replace(config.data, **{k: locate(getattr(config.data, k)) for k in keys})
+    return dataclasses.replace(config, data=data, init_from=locate(config.init_from))
 
 
 def _check_suits(parent: Stored, config: RunConfig) -> None:

@@ -65,7 +65,7 @@ def fit(runs: Sequence[Run], stop: threading.Event) -> list[dict[str, Any]]:
             if len(going) == len(runs) > 1 and all(run.step == behind.step for run in going):
                 states, batches = [r.state for r in runs], [r.next_batch() for r in runs]
                 for run, outcome in zip(runs, program.step_together(states, batches), strict=True):
-                    run.advance(*outcome)
+                    run.advance(outcome[0], outcome[1], len(runs))
             else:
                 behind.advance(*program.step(behind.state, behind.next_batch()))
     return [run.result for run in runs if run.result is not None]

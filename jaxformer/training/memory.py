@@ -35,6 +35,17 @@ def check_fits(program: Program, rows: int, length: int, kernel: str) -> None:
     )
 
 
+def runs_that_fit(program: Program) -> int | None:
+    """How many such runs may train at once, where devices share the host's memory."""
+    if not program.on_cpu:
+        return None
+    # Twice the state leaves room for gradients and activations, and for a checkpoint's copy.
+    return max(
+        1,
+        (_capacity(program.mesh.local_devices) or 0) // (2 * device_bytes(program.abstract_state)),
+    )
+
+
 def device_bytes(tree: Any) -> int:
     """The bytes that one device holds of a tree of sharded arrays or shapes."""
     leaves = jax.tree.leaves(tree)

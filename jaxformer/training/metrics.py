@@ -1,6 +1,8 @@
 """A run's log: metrics.jsonl and TensorBoard events, kept in step with its checkpoints."""
 
 import json
+import logging
+import os
 import time
 from typing import Any
 
@@ -8,6 +10,7 @@ from etils import epath
 
 from jaxformer.training import files
 
+logger = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 # A bucket cannot append, so its copy is replaced at most this often between checkpoints.
@@ -18,7 +21,13 @@ def read_rows(folder: epath.Path) -> list[Row]:
     """The rows of a run's metrics.jsonl, without a last line that a kill cut short."""
     path = folder / "metrics.jsonl"
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines if line.strip()]
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            logger.warning("Line %d of %s is damaged, and is left out.", number, path)
+    return rows
 
 
 class MetricsLog:
@@ -51,7 +60,13 @@ class MetricsLog:
 
     def flush(self) -> None:
         """Makes every row durable. Call it before a checkpoint, which vouches for them."""
-        self._rewrite()
+        if not self._appends:
+            self._rewrite()
+            return
+        # In place, so that `tail -f` and TensorBoard keep following the files.
+        path = self._folder / "metrics.jsonl"
+        with files.writing(path), open(path, "rb+") as file:
+            os.fsync(file)
 
     def _append(self, name: str, data: bytes) -> None:
         try:

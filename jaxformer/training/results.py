@@ -1,6 +1,7 @@
 """The end of a run: the averaged weights, result.json and the figures."""
 
 import importlib.metadata
+import logging
 import os
 import platform
 from typing import Any
@@ -10,19 +11,37 @@ import optax
 from jax.sharding import Mesh
 
 import jaxformer
+from jaxformer.config import TrainConfig
 from jaxformer.tasks import Task
 from jaxformer.training import files
 from jaxformer.training.checkpoints import Checkpoints, saved_steps
 from jaxformer.training.folder import RunFolder
 from jaxformer.training.metrics import Row
 
+logger = logging.getLogger(__name__)
+
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 
 
+def steps_to_average(train: TrainConfig) -> list[int]:
+    """The last planned checkpoints. One made for an interruption is not among them."""
+    planned = [*range(train.checkpoint_every, train.steps, train.checkpoint_every), train.steps]
+    return planned[-train.average_checkpoints :]
+
+
 def average_weights(
-    folder: RunFolder, checkpoints: Checkpoints, steps: list[int], like: Any
+    folder: RunFolder, checkpoints: Checkpoints, train: TrainConfig, like: Any
 ) -> Any:
-    """The mean of the weights at `steps`, which is also saved as the run's model."""
+    """The mean of the last checkpoints' weights, which is also saved as the run's model."""
+    checkpoints.wait()
+    saved = saved_steps(folder.checkpoints)
+    steps = [
+        step
+        for step in steps_to_average(train)
+        if step in saved and checkpoints.is_sound(step, {"params": like})
+    ]
+    if len(steps) < train.average_checkpoints:
+        logger.warning("Only the checkpoints of steps %s are there to average.", steps)
     total = checkpoints.restore(steps[0], {"params": like})[0]["params"]
     for step in steps[1:]:
         total = jax.jit(optax.tree.add)(

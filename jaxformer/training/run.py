@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from jaxformer.config import FORMAT_VERSION
+from jaxformer.errors import InputError
 from jaxformer.training import files, hosts, results, sitting
 from jaxformer.training.checkpoints import Checkpoints, by_path, saved_steps
 from jaxformer.training.folder import RunFolder
@@ -71,15 +72,22 @@ class Run:
                 stack.enter_context(files.exclusive(folder.path))
             sitting.check_same_run(folder, job)
             self.result = sitting.finished_result(folder, job)
-        if self.result is not None:
+        if self.result is not None and not (self._alone and self._ends_damaged()):
             return
+        self.result = None
         with hosts.together():
             if hosts.is_primary():
                 sitting.begin(folder, job)
+        with hosts.together():
+            if not folder.holds_run():
+                raise InputError(
+                    f"This host cannot see {folder.path}, which process 0 has made. "
+                    "Give --out a bucket, or a disk that all the hosts share."
+                )
 
-        # An interruption's checkpoint must not push out one that the average will need.
-        keep = max(train.keep_checkpoints, 2 * train.average_checkpoints - 1)
-        self._checkpoints = Checkpoints(folder.checkpoints, keep, background=self._alone)
+        self._checkpoints = Checkpoints(
+            folder.checkpoints, train.keep_checkpoints, self._alone, results.steps_to_average(train)
+        )
         stack.callback(self._checkpoints.close)
         self._restore_or_start()
         self._log = MetricsLog(folder.path, self.step) if hosts.is_primary() else None
@@ -117,9 +125,9 @@ class Run:
         self._shapes.add(shapes)
         return batch
 
-    def advance(self, state: TrainState, metrics: dict[str, jax.Array]) -> None:
-        """Takes the outcome of a step that may still be running on the devices."""
-        train = self._train
+    def advance(self, state: TrainState, metrics: dict[str, jax.Array], among: int = 1) -> None:
+        """Takes the outcome of a step that may still be running, shared `among` that many runs."""
+        train, self._among = self._train, among
         self.state, self.step = state, self.step + 1
         self._unread.append(metrics)
         if self._compiling_since is not None:  # Times and speeds leave compilation out.
@@ -144,6 +152,16 @@ class Run:
                 self._log.flush()
         self._checkpoints.save(self.step, _items(self.state), dataclasses.asdict(self._tally))
         self._saved = self.step
+        if not self._alone:  # A study compares times, and its runs wait for each other to save.
+            self._clock = time.monotonic()
+
+    def _ends_damaged(self) -> bool:
+        """Whether a finished run has since lost its final weights, and must make them again."""
+        if self.result is None or self.result["status"] != "finished":
+            return False
+        with contextlib.closing(Checkpoints(self.folder.checkpoints)) as stored:
+            like = {"params": self.program.abstract_state.params}
+            return not stored.is_sound(self.result["step"], like)
 
     def _restore_or_start(self) -> None:
         config, abstract = self.job.config, self.program.abstract_state
@@ -168,7 +186,7 @@ class Run:
             metrics = jax.device_get(self._unread.popleft())
             step = self.step - len(self._unread)
             now = time.monotonic()
-            tally.seconds, self._clock = tally.seconds + now - self._clock, now
+            tally.seconds, self._clock = tally.seconds + (now - self._clock) / self._among, now
             tally.tokens += int(metrics["tokens"])
             if metrics["skipped"]:
                 tally.skipped += 1
@@ -218,14 +236,8 @@ class Run:
         train, task, params = self._train, self.job.task, self.state.params
         self._display.status(self.name, self.step, train.steps, "evaluating")
         if train.average_checkpoints > 1:
-            self._checkpoints.wait()
-            saved = saved_steps(self.folder.checkpoints)
-            planned = [*range(train.checkpoint_every, self.step, train.checkpoint_every), self.step]
-            steps = [step for step in planned[-train.average_checkpoints :] if step in saved]
-            if len(steps) < train.average_checkpoints:
-                logger.warning("Only the checkpoints of steps %s are there to average.", steps)
             like = self.program.abstract_state.params
-            params = results.average_weights(self.folder, self._checkpoints, steps, like)
+            params = results.average_weights(self.folder, self._checkpoints, train, like)
         splits = [name for name in ("valid", "test") if name in task.corpus.splits]
         scores = {name: task.evaluate(params, name, self.program.feeder) for name in splits}
         if all(math.isfinite(score["loss"] or 0) for score in scores.values()):

@@ -48,8 +48,13 @@ def is_run(source: Source) -> bool:
     return False
 
 
-def read_architecture(source: Source, changes: Settings | None = None) -> Stored:
-    """What `source` is, with dotted `changes` applied, and without reading its weights."""
+def read_architecture(
+    source: Source, changes: Settings | None = None, exact: bool = False
+) -> Stored:
+    """What `source` is, with dotted `changes` applied, and without reading its weights.
+
+    `exact` fetches a hub model's files, whose tensors settle what its config.json leaves open.
+    """
     if is_run(source):
         folder = RunFolder(source)
         settings, labels = folder.settings(), folder.manifest().labels
@@ -58,7 +63,8 @@ def read_architecture(source: Source, changes: Settings | None = None) -> Stored
     else:
         from jaxformer import hub
 
-        model, labels = hub.read_architecture(os.fspath(source))
+        read = hub.stored_architecture if exact else hub.read_architecture
+        model, labels = read(os.fspath(source))
         settings = {"task": task_name(model), "model": to_dict(model.config)}
     config = from_dict(RunConfig, merge(settings, changes or {}))
     if config.task != settings["task"]:
@@ -69,15 +75,18 @@ def read_architecture(source: Source, changes: Settings | None = None) -> Stored
     return Stored(config, None if labels is None else tuple(labels))
 
 
-def read_model(source: Source, changes: Settings | None = None) -> Stored:
-    """`source` with its weights: on one device, or spread as `mesh.*` in `changes` says."""
-    stored = read_architecture(source, changes)
+def read_model(source: Source, changes: Settings | None = None, on_host: bool = False) -> Stored:
+    """`source` with its weights: on one device, or spread as `mesh.*` in `changes` says.
+
+    `on_host` keeps them off the accelerators, since they may be too large for any one of those.
+    """
+    stored = read_architecture(source, changes, exact=True)
     model, layout = stored.model, stored.config.mesh
     if changes:
-        check_same_shapes(
-            param_shapes(read_architecture(source).model), param_shapes(model), source
-        )
-    mesh = build_mesh(layout, jax.local_devices()[:1] if layout == MeshConfig() else None)
+        unchanged = read_architecture(source, exact=True).model
+        check_same_shapes(param_shapes(unchanged), param_shapes(model), source)
+    home = _host_device() if on_host else jax.local_devices()[0]
+    mesh = build_mesh(layout, [home] if layout == MeshConfig() else None)
     check_model_divides(model.config, mesh)
     like = sharded_params(model, mesh)
     if mesh.size == 1:  # Plain single-device arrays, which fit into any code of the user's.
@@ -91,7 +100,8 @@ def read_model(source: Source, changes: Settings | None = None) -> Stored:
     else:
         from jaxformer import hub
 
-        _, variables, tokenizer, _ = hub.import_model(os.fspath(source), stored.config.runtime)
+        with jax.default_device(home if mesh.size == 1 else _host_device()):
+            _, variables, tokenizer, _ = hub.import_model(os.fspath(source), stored.config.runtime)
         params = variables["params"] if mesh.size == 1 else distribute(variables["params"], like)
     return dataclasses.replace(stored, tokenizer=tokenizer, params=params)
 
@@ -120,6 +130,13 @@ def check_same_shapes(stored: Any, wanted: Any, source: object) -> None:
                 f"{have.get(path, 'absent')} there and {need.get(path, 'absent')} here. "
                 "Leave out the model settings that change the parameters."
             )
+
+
+def _host_device() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return jax.local_devices()[0]
 
 
 def _warn_of_edits(folder: RunFolder, config: RunConfig) -> None:

@@ -1,3 +1,5 @@
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -64,3 +66,16 @@ def test_what_does_not_suit_is_refused(tiny, parent, tmp_path):
         jf.train(tiny("translation", **source), out=tmp_path / "run")
     with pytest.raises(jf.InputError, match="do not fit this model"):
         jf.train(tiny(**source, **{"model.layers": 2}), out=tmp_path / "run")
+
+
+def test_a_fine_tuned_run_inherits_lowercasing_and_outlives_its_parent(tiny, tmp_path):
+    jf.train(tiny(**{"data.lowercase": True}), out=tmp_path / "parent")
+    settings = tiny(init_from=str(tmp_path / "parent"))
+    jf.train(settings, out=tmp_path / "child")
+    assert jf.load(tmp_path / "child").config.data.lowercase
+    shutil.rmtree(tmp_path / "parent")
+    assert jf.train(settings, ["train.steps=9"], out=tmp_path / "child")["step"] == 9
+
+
+def test_unsetting_init_from_keeps_the_model(tiny):
+    assert tiny(init_from="none")["model"] == tiny()["model"]

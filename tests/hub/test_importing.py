@@ -86,7 +86,7 @@ def test_a_head_that_differs_from_the_table_is_kept(saved, tmp_path):
     variables = saved("gpt2", lambda t: t | {"lm_head.weight": -t["transformer.wte.weight"]})
     model, loaded, _, _ = hub.import_model(tmp_path)
     assert not model.config.tie_embeddings
-    assert hub.stored_architecture(tmp_path)[0].config == model.config
+    assert jf.load(tmp_path).model.config == model.config
     table = variables["params"]["embedding"]["table"]
     np.testing.assert_array_equal(loaded["params"]["head"]["kernel"], -np.asarray(table).T)
 

@@ -20,7 +20,11 @@ PLUGINS = Path(__file__).parent.parent / "plugins"
 
 @pytest.fixture(scope="module")
 def study(tiny):
-    return {"base": tiny(), "seeds": 2, "variants": {"full": {}, "one head": {"model.heads": 1}}}
+    return {
+        "base": tiny(),
+        "seeds": 2,
+        "variants": {"full": {}, "one head": {"model.heads": np.int64(1)}},
+    }
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +157,14 @@ def test_the_other_tasks(task, metric, tiny, tmp_path):
     assert results["variants"][0]["values"] == [
         json.loads(r.read_text())["valid"][metric] for r in runs
     ]
+
+
+def test_runs_of_different_precision_or_runtime_have_different_folders(tiny):
+    changes = [{}, {"runtime.precision": "bfloat16"}, {"runtime.remat": True}, {"model.heads": 2}]
+    variants = [expand(tiny(), {"same name": change})[0] for change in changes]
+    paths = [variant.run_path(variant.job) for variant in variants]
+    assert len(set(paths)) == 3
+    assert paths[0] == paths[3]
 
 
 def test_a_continued_run_is_not_pooled(study, copy):

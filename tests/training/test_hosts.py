@@ -92,6 +92,7 @@ def test_no_cluster_is_looked_for_unless_there_is_a_sign_of_one(monkeypatch):
     hosts.join()
     assert not calls
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    hosts.join(detect=False)
     hosts.join()
     assert len(calls) == 1
 

@@ -103,7 +103,6 @@ def test_the_saved_config_runs_again_and_another_seed_differs(unbroken, tmp_path
 def test_a_damaged_newest_checkpoint_gives_way_to_the_last_good_one(
     damage, tiny, unbroken, copy, same_weights, logged, caplog
 ):
-    (copy / "result.json").unlink()
     newest = copy / "checkpoints" / "8"
     if damage == "half written":
         (newest / "commit_success.txt").unlink()
@@ -116,6 +115,29 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_last_good_one(
     assert ("step 8 is damaged" in caplog.text) == (damage != "half written")
     assert same_weights(copy, unbroken)
     assert logged(copy) == logged(unbroken)
+
+
+def test_a_passing_failure_to_read_deletes_nothing(tiny, copy, monkeypatch, contents):
+    def unavailable(*arguments):
+        raise ValueError("UNAVAILABLE: the server is busy")
+
+    before = contents(copy)
+    monkeypatch.setattr(Checkpoints, "restore", unavailable)
+    with pytest.raises(jf.RunError, match="left as it is"):
+        jf.train(tiny(), out=copy)
+    assert contents(copy) == before
+
+
+def test_a_damaged_line_of_the_log_does_not_stop_a_resume(tiny, copy, logged, caplog):
+    (copy / "result.json").unlink()
+    (copy / "metrics.jsonl").write_bytes(b"\0\0\n" + (copy / "metrics.jsonl").read_bytes())
+    assert jf.train(tiny(), out=copy)["step"] == logged(copy)[-1]["step"] == 8
+    assert "Line 1 of" in caplog.text
+
+
+def test_evaluate_refuses_a_validation_split_that_has_changed(unbroken):
+    with pytest.raises(jf.InputError, match="no longer the one"):
+        jf.evaluate(unbroken, ["data.valid_fraction=0.5"])
 
 
 def test_with_no_readable_checkpoint_nothing_is_deleted(tiny, copy):

@@ -52,6 +52,8 @@ def _softmax(scores: jax.Array) -> jax.Array:
 
 
 @_softmax.defjvp
-def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+def _softmax_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     weights = _softmax(primals[0])
     return weights, weights * (tangents[0] - (weights * tangents[0]).sum(-1, keepdims=True))
