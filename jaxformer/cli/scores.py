@@ -5,7 +5,7 @@ from typing import Any
 
 def print_scores(scores: dict[str, Any]) -> None:
     """One line for each split, then the signatures that say how its scores were computed."""
-    signatures = {}
+    signatures: dict[str, str] = {}
     for split in ("valid", "test"):
         metrics = scores.get(split) or {}
         numbers = [

@@ -141,7 +141,7 @@ class ModelConfig:
     @classmethod
     def original(cls, **changes: Any) -> Self:
         """The 2017 design: sinusoidal positions, post-norm LayerNorm, ReLU."""
-        design = {
+        design: dict[str, Any] = {
             "position": "sinusoidal",
             "norm_placement": "post",
             "ffn": "relu",
@@ -154,7 +154,7 @@ class ModelConfig:
         """The Llama and Qwen design: RoPE, pre-norm RMSNorm, SwiGLU, shared keys and values."""
         heads = changes.get("heads", cls().heads)
         group = next((n for n in range(2, heads + 1) if heads % n == 0), 1)
-        design = {
+        design: dict[str, Any] = {
             "position": "rope",
             "norm": "rmsnorm",
             "ffn": "swiglu",

@@ -57,6 +57,7 @@ class Block(nn.Module):
             return (result, None) if cache is None else result
 
         def cross_attention(h: jax.Array) -> tuple[jax.Array, Any]:
+            assert memory is not None
             layer = CrossAttention(config, runtime, name="cross_attention")
             return layer(h, memory, memory_mask, return_memory=True, train=train)
 

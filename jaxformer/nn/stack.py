@@ -176,9 +176,8 @@ class Stack(nn.Module):
         states, memories = [], []
         for i, params in enumerate(unstack(weights)):
             inputs = shared if cache.memory is None else shared | {"memory": cache.memory[i]}
-            x, state, memory = self._block().apply(
-                {"params": params}, x, **inputs, cache=cache.layers[i]
-            )
+            out: Any = self._block().apply({"params": params}, x, **inputs, cache=cache.layers[i])
+            x, state, memory = out
             states.append(state)
             memories.append(memory)
         # Under jit an overflow cannot raise, and JAX would overwrite the last slots in silence.
@@ -201,5 +200,6 @@ def unstack(weights: Any) -> tuple[Any, ...]:
         return tuple(weights)
     leaves, structure = jax.tree.flatten(weights)
     return tuple(
-        structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)
+        jax.tree.unflatten(structure, layer)
+        for layer in zip(*map(jnp.unstack, leaves), strict=True)
     )

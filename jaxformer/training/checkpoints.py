@@ -117,7 +117,7 @@ class Checkpoints:
                 )
                 if self._keep:  # Orbax would not write that step a second time.
                     self._write(lambda manager, bad=bad: manager.delete(bad))  # type: ignore[misc]
-            return step, *found
+            return step, found[0], found[1]
         if not damaged:
             raise InputError(f"{self.folder} holds no checkpoint yet. Train the run further.")
         step, cause = next(iter(damaged.items()))

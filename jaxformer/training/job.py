@@ -104,7 +104,7 @@ def make_job(settings: Settings, folder: RunFolder | None = None) -> Job:
     elif initial:
         digest = hashlib.sha256()
         for leaf in jax.tree.leaves(initial):
-            digest.update(np.ascontiguousarray(leaf))
+            digest.update(np.ascontiguousarray(leaf).data)
         hashes["initial weights"] = digest.hexdigest()
     return Job(config, task, initial, hashes)
 

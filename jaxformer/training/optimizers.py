@@ -13,7 +13,7 @@ from jaxformer.config import OptimizerConfig
 class RateState(NamedTuple):
     """The updates made so far, and the learning rate at the schedule's peak."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     peak_rate: jax.Array
 
 

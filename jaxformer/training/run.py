@@ -48,6 +48,11 @@ class Run:
     `alone` is False for a study's runs, which share the process and draw no figures of their own.
     """
 
+    state: TrainState
+    step: int
+    _tally: Tally
+    _saved: int
+
     def __init__(
         self,
         job: Job,
@@ -238,7 +243,7 @@ class Run:
         if train.average_checkpoints > 1:
             like = self.program.abstract_state.params
             params = results.average_weights(self.folder, self._checkpoints, train, like)
-        splits = [name for name in ("valid", "test") if name in task.corpus.splits]
+        splits: list[str] = [name for name in ("valid", "test") if name in task.corpus.splits]
         scores = {name: task.evaluate(params, name, self.program.feeder) for name in splits}
         if all(math.isfinite(score["loss"] or 0) for score in scores.values()):
             self._conclude("finished", self.step, scores)
