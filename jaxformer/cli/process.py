@@ -8,6 +8,7 @@ import importlib.util
 import logging
 import os
 import sys
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ def configure(training: bool) -> None:
     others = logging.StreamHandler()
     others.addFilter(lambda record: record.name not in ("absl", "asyncio"))
     logging.basicConfig(handlers=[others])
+    sys.unraisablehook = _report_unraisable
 
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
@@ -34,6 +36,12 @@ def configure(training: bool) -> None:
         from jaxformer.training import cpu
 
         cpu.keep_freed_memory()
+
+
+def _report_unraisable(event: Any) -> None:
+    # After one array of a damaged checkpoint has failed, the other reads find their loop gone.
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def warn_of_idle_gpu() -> None:

@@ -28,7 +28,7 @@ def test_a_newcomer_trains_scores_and_uses_a_translator(cli, tiny, tmp_path):
 
 def test_a_newcomer_trains_and_uses_a_classifier(cli, tmp_path):
     rows = [
-        f"{word} thing {n},{label}"
+        f"{word} thing {n % 4},{label}"
         for n in range(20)
         for word, label in (("good", "[b]yes"), ("awful", "$no"))
     ]

@@ -75,6 +75,12 @@ def test_a_run_survives_one_accident_after_another(
     assert (process.returncode, step) == (1, 16)
     assert "Step 16 is intact" in process.stderr
 
+    (out / "checkpoints" / "16" / "params" / "manifest.ocdbt").write_bytes(b"")
+    process, step = attempt("SIGTERM@17")
+    assert (process.returncode, step) == (1, 17)
+    assert "step 16 is damaged" in process.stderr
+    assert "from step 15" in process.stderr
+
     moments = random.Random(0)
     for _ in range(3):
         process = spawn("train", config, "--out", out)
@@ -87,6 +93,14 @@ def test_a_run_survives_one_accident_after_another(
     assert (process.returncode, step) == (0, 60)
     assert same_weights(out, unbroken)
     assert logged(out) == logged(unbroken)
+
+
+def test_a_diverged_run_exits_1_and_a_changed_one_2(config, tmp_path, shell):
+    command = ("train", config, "optimizer.learning_rate=1e30", "--out", tmp_path)
+    diverged, changed = shell(*command), shell(*command, "model.heads=1")
+    assert (diverged.returncode, changed.returncode) == (1, 2)
+    assert "diverged at step 1" in diverged.stderr
+    assert "model.heads: 2 there, 1 here" in changed.stderr
 
 
 def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock(
