@@ -90,7 +90,7 @@ def read_model(source: Source, changes: Settings | None = None, on_host: bool = 
     check_model_divides(model.config, mesh)
     like = sharded_params(model, mesh)
     if mesh.size == 1:  # Plain single-device arrays, which fit into any code of the user's.
-        device = jax.sharding.SingleDeviceSharding(mesh.devices.item())
+        device = jax.sharding.make_single_device_sharding(mesh.devices.item())
         like = jax.tree.map(lambda leaf: leaf.update(sharding=device), like)
 
     if is_run(source):
