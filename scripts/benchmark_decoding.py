@@ -105,6 +105,9 @@ def greedy(title: str, source: str, options: argparse.Namespace) -> None:
 
     (decoder, tokenizer), (model, engine, names), new = ours(source), others(source), options.tokens
 
+    # An exported model bans its special tokens, which only transformers would go and apply.
+    model.generation_config.suppress_tokens = model.generation_config.bad_words_ids = None
+
     def runs(prompts: list[list[int]]) -> dict[str, Run]:
         def transformers() -> list[list[int]]:
             inputs = torch.tensor(prompts)

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ALPHABET = [chr(0x4E00 + i) for i in range(312)]  # As many characters as the classic model has.
+ALPHABET = [chr(0x4E00 + i) for i in range(308)]  # With 4 special tokens, the classic 312.
 
 
 def main() -> int:
