@@ -56,7 +56,7 @@ def run_study(
                 write_study(folder, identity, study, base, changes)
         for note in notes:
             logger.warning("%s", note)
-        logger.info("%d variants × %d seeds, in %s", len(variants), len(seeds), folder)
+        logger.info("Variants × seeds: %d × %d, in %s", len(variants), len(seeds), folder)
         logger.info("The baseline has %s", preflight(baseline, variants[0].programs[0]))
         faults = {variant.name: _check(variant) for variant in variants}
 
