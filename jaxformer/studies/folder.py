@@ -24,11 +24,7 @@ def check_same_study(folder: epath.Path, identity: Settings) -> None:
     """Raises unless the folder is free, or holds a study of the same base run."""
     stored = files.read_json(folder / "study.json") if folder.is_dir() else None
     if stored is None:
-        if not files.is_vacant(folder):
-            raise InputError(
-                f"{folder} already holds other files, and nothing was changed. "
-                "Choose a new or empty folder."
-            )
+        files.check_vacant(folder)
         return
     check_format(stored["format_version"], folder / "study.json")
     if changed := differences(stored["base"], identity):

@@ -33,12 +33,16 @@ def is_bucket(path: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(path)
 
 
-def is_vacant(folder: epath.Path) -> bool:
-    """Whether there is nothing at this path but, at most, what a killed start leaves."""
+def check_vacant(folder: epath.Path) -> None:
+    """Raises unless there is nothing at this path but, at most, what a killed start leaves."""
     if not folder.exists():
-        return True
+        return
     ours = (LOCK, _PARTIAL, ".DS_Store", "lost+found")
-    return folder.is_dir() and all(path.name.endswith(ours) for path in folder.iterdir())
+    if not (folder.is_dir() and all(path.name.endswith(ours) for path in folder.iterdir())):
+        raise InputError(
+            f"{folder} already holds other files, and nothing was changed. "
+            "Choose a new or empty folder."
+        )
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ import yaml
 from jaxformer.config import FORMAT_VERSION, RunConfig, Settings, to_dict
 from jaxformer.config.files import check_format, flatten, parse_yaml
 from jaxformer.data import Tokenizer
-from jaxformer.errors import InputError
 from jaxformer.training import files
 
 # Settings that may change between the sittings of one run. The data's hashes stand for its paths.
@@ -109,13 +108,9 @@ class RunFolder:
         marker = self.path / "config.yaml"
         # A start that was killed leaves our own config.yaml, and has trained nothing.
         begun = marker.exists() and marker.read_bytes().startswith(_HEADER.encode())
-        if not files.is_vacant(self.path) and not (
-            begun and {p.name.removesuffix(".partial") for p in self.path.iterdir()} <= _SET_UP
-        ):
-            raise InputError(
-                f"{self.path} already holds other files, and nothing was changed. "
-                "Choose a new or empty folder."
-            )
+        if begun and {p.name.removesuffix(".partial") for p in self.path.iterdir()} <= _SET_UP:
+            return
+        files.check_vacant(self.path)
 
     def create(self, config: RunConfig, manifest: Manifest, tokenizer: Tokenizer | None) -> None:
         """Sets up a new run."""

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxformer.config import RunConfig
 from jaxformer.models import Model, count_params, init_params
+from jaxformer.nn.axes import RULES
 from jaxformer.tasks import TASKS
 from jaxformer.training import cpu
 from jaxformer.training.mesh import (
@@ -67,7 +68,7 @@ class Program:
 
     def abstract_batch(self, shapes: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
         """Batch shapes with their sharding, for compiling without data."""
-        sharding = NamedSharding(self.mesh, PartitionSpec(("data", "fsdp")))
+        sharding = NamedSharding(self.mesh, PartitionSpec(RULES["batch"]))
         return {
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
             for name, x in shapes.items()
