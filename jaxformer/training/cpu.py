@@ -16,6 +16,11 @@ _SMALL_MODEL = 5_000_000
 _MOST_DEVICES = 6
 
 
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def micro_batches(rows: int, tokens: int) -> int:
     """Into how many parts to cut a batch. The mesh plays no part, so dropout ignores it too."""
     most = min(rows, max(1, tokens // _MICRO_BATCH_TOKENS))
@@ -39,8 +44,7 @@ def keep_freed_memory() -> None:
 
 def one_device_for_each_core() -> None:
     """Lets a study's small runs train side by side. Call it before JAX first uses a device."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     chosen = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not chosen and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # The devices already exist.
-            jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_DEVICES))
+            jax.config.update("jax_num_cpu_devices", min(cores(), _MOST_DEVICES))

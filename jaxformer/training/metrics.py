@@ -8,13 +8,14 @@ from typing import Any
 
 from etils import epath
 
-from jaxformer.training import files
+from jaxformer.training import events, files
 
 logger = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 # A bucket cannot append, so its copy is replaced at most this often between checkpoints.
 _UPLOAD_SECONDS = 60
+_EVENTS = "tensorboard/events.out.tfevents.0.jaxformer"
 
 
 def read_rows(folder: epath.Path) -> list[Row]:
@@ -37,9 +38,7 @@ class MetricsLog:
         self._folder = folder
         self.rows = [row for row in read_rows(folder) if row["step"] <= step]
         self._appends = not files.is_bucket(folder)
-        self._events = _EventBytes()
-        for row in self.rows:
-            self._events.add(row)
+        self._events = [events.header(), *map(_event, self.rows)]
         with files.writing(folder):
             (folder / "tensorboard").mkdir(exist_ok=True)
         self._rewrite()
@@ -47,7 +46,7 @@ class MetricsLog:
     def add(self, row: Row) -> None:
         """Logs one row, which has a `step`."""
         self.rows.append(row := files.finite(row))
-        event = self._events.add(row)
+        self._events.append(event := _event(row))
         if self._appends:
             try:
                 with files.writing(self._folder / "metrics.jsonl"):
@@ -79,40 +78,13 @@ class MetricsLog:
 
     def _rewrite(self) -> None:
         files.write(self._folder / "metrics.jsonl", b"".join(map(_line, self.rows)))
-        files.write(self._folder / _EVENTS, bytes(self._events.data))
+        files.write(self._folder / _EVENTS, b"".join(self._events))
         self._written = time.monotonic()
 
 
-_EVENTS = "tensorboard/events.out.tfevents.0.jaxformer"
-
-
-class _EventBytes:
-    """TensorBoard's record format in memory. tensorboardX's own writer has a thread and a queue,
-    which lose rows in a kill, and cannot take back the rows of lost work."""
-
-    def __init__(self) -> None:
-        self.data = bytearray()
-        self._record(file_version="brain.Event:2")
-
-    def add(self, row: Row) -> bytes:
-        from tensorboardX.proto.summary_pb2 import Summary
-
-        values = [
-            Summary.Value(tag=name, simple_value=value)
-            for name, value in row.items()
-            if name != "step" and value is not None
-        ]
-        return self._record(step=row["step"], summary=Summary(value=values))
-
-    def _record(self, **fields: Any) -> bytes:
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import masked_crc32c
-
-        body = Event(wall_time=time.time(), **fields).SerializeToString()
-        parts = (len(body).to_bytes(8, "little"), body)
-        record = b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
-        self.data += record
-        return record
+def _event(row: Row) -> bytes:
+    values = {name: value for name, value in row.items() if name != "step" and value is not None}
+    return events.scalars(row["step"], values)
 
 
 def _line(row: Row) -> bytes:

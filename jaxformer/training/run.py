@@ -13,7 +13,7 @@ import jax
 
 from jaxformer.config import FORMAT_VERSION
 from jaxformer.errors import InputError
-from jaxformer.training import files, hosts, results, sitting
+from jaxformer.training import cpu, files, hosts, results, sitting
 from jaxformer.training.checkpoints import Checkpoints, by_path, saved_steps
 from jaxformer.training.folder import RunFolder
 from jaxformer.training.job import Job
@@ -27,6 +27,8 @@ from jaxformer.training.step import TrainState
 logger = logging.getLogger(__name__)
 
 _BATCHES_AHEAD = 2
+_CORES_FOR_A_COMPILATION = 2
+_STEPS_TO_MEET_EVERY_SHAPE = 100
 
 
 @dataclasses.dataclass
@@ -108,10 +110,11 @@ class Run:
         self._ahead: collections.deque[Any] = collections.deque()
         self._unread: collections.deque[dict[str, jax.Array]] = collections.deque()
         self._shapes: set[tuple[Any, ...]] = set()
-        self._clock = time.monotonic()
         self._last_row = (self._tally.seconds, self._tally.tokens, self.step)
         stack.callback(self._display.remove, self.name)
         self._display.status(self.name, self.step, train.steps, "compiling")
+        self._compile_every_shape()
+        self._clock = time.monotonic()
         if self.step == train.steps:
             self._finish()
 
@@ -159,6 +162,14 @@ class Run:
         self._saved = self.step
         if not self._alone:  # A study compares times, and its runs wait for each other to save.
             self._clock = time.monotonic()
+
+    def _compile_every_shape(self) -> None:
+        """With cores to spare, a run that will meet every length of batch compiles them at once."""
+        forms, left = self._batches.shapes, self._train.steps - self.step
+        threads = min(len(forms), cpu.cores() // _CORES_FOR_A_COMPILATION)
+        # Hosts tune a GPU's kernels together, and so must compile in one order.
+        if threads > 1 and left >= _STEPS_TO_MEET_EVERY_SHAPE and jax.process_count() == 1:
+            self.program.compile_side_by_side(self.state, forms, threads)
 
     def _ends_damaged(self) -> bool:
         """Whether a finished run has since lost its final weights, and must make them again."""

@@ -17,7 +17,7 @@ from tensorboardX.record_writer import RecordWriter
 
 import jaxformer as jf
 from jaxformer.models import param_shapes
-from jaxformer.training import files
+from jaxformer.training import cpu, files
 from jaxformer.training.checkpoints import Checkpoints
 from jaxformer.training.program import Program
 from jaxformer.training.run import Run
@@ -85,6 +85,26 @@ def test_resuming_is_bitwise_exact_with_dropout_across_an_epochs_end(
     jf.train(tiny(), out="run")
     assert same_weights("run", unbroken)
     assert logged(tmp_path / "run") == logged(unbroken)
+
+
+def test_spare_cores_compile_each_length_before_any_step(tiny, tmp_path, monkeypatch, caplog):
+    rows = [f"{'word ' * (1 + i % 2 * 25)}{i},{'ab'[i % 2]}" for i in range(100)]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,label", *rows]))
+    changes = {"data.train": str(tmp_path / "rows.csv"), "train.steps": 100, "model.ffn": "none"}
+    compiled, advance = [], Run.advance
+
+    def count_and_advance(run, *outcome):
+        compiled.append(caplog.text.count("Finished XLA compilation of jit(_step)"))
+        advance(run, *outcome)
+
+    monkeypatch.setattr(cpu, "cores", lambda: 8)
+    monkeypatch.setattr(Run, "advance", count_and_advance)
+    with caplog.at_level("DEBUG", "jax._src.dispatch"):
+        jf.train(
+            tiny("classification", **changes, **{"train.checkpoint_every": 100}),
+            out=tmp_path / "run",
+        )
+    assert compiled == [2] * 100
 
 
 def test_a_finished_run_is_left_as_it_is(tiny, copy, contents):
