@@ -4,7 +4,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-from jaxformer.config import RunConfig, from_dict, presets, read_settings
+from jaxformer.config import RunConfig, Settings, from_dict, presets, read_settings
 from jaxformer.config.files import Overrides, Source, parse_overrides
 from jaxformer.data import prepare
 from jaxformer.models import Model
@@ -32,7 +32,7 @@ def architecture(source: str | os.PathLike[str], overrides: Overrides = ()) -> M
     config = from_dict(RunConfig, settings)
     sized = "vocab_size" in (settings.get("model") or {})
     if config.data.train is None or (sized and config.task != "classification"):
-        return without_data(source, overrides)[1]
+        return _guessing_sizes(settings)[1]
     corpus = prepare(config.task, config.data, config.length, splits=("train",))
     if not sized:
         config = with_vocabulary(config, settings, corpus.tokenizer.vocab_size)
@@ -45,7 +45,10 @@ def without_data(source: Source, overrides: Overrides = ()) -> tuple[RunConfig, 
     Unless `model.vocab_size` is set, a BPE is taken to fill `data.vocab_size` and any other
     vocabulary to have the default size. A classifier is given two classes.
     """
-    settings = inherit(read_settings(source, overrides))
+    return _guessing_sizes(inherit(read_settings(source, overrides)))
+
+
+def _guessing_sizes(settings: Settings) -> tuple[RunConfig, Model]:
     config = from_dict(RunConfig, settings)
     if config.data.tokenizer == "bpe" and "vocab_size" not in (settings.get("model") or {}):
         model = config.model.replace(vocab_size=config.data.vocab_size)

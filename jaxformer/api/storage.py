@@ -11,7 +11,7 @@ from flax.core import unfreeze
 from jaxformer.api.loaded import LoadedModel
 from jaxformer.config import RunConfig
 from jaxformer.config.files import Overrides, parse_overrides
-from jaxformer.config.registry import plugin_hashes
+from jaxformer.config.registry import stored_plugin_hashes
 from jaxformer.data import Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.models import Classifier, Model, param_shapes
@@ -65,7 +65,7 @@ def save(
         )
 
     config = RunConfig(task=task_name(model), model=model.config)  # type: ignore[arg-type]
-    hashes = {f"source of {name}": h for name, h in plugin_hashes(model.config).items()}
+    hashes = stored_plugin_hashes(model.config)
     if tokenizer is not None:
         hashes["tokenizer"] = tokenizer.fingerprint
     manifest = Manifest(False, _labels(model, labels), hashes)

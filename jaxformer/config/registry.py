@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxformer.errors import InputError, suggest
 
+SOURCE_OF = "source of "
 BUILT_IN = {
     "attention": ("standard",),
     "ffn": ("gelu", "gelu_tanh", "relu", "relu2", "silu", "swiglu", "geglu", "none"),
@@ -72,6 +73,11 @@ def plugin_hashes(config: Any) -> dict[str, str]:
     """A hash of the source of each registered variant that the `ModelConfig` uses."""
     used = [(kind, getattr(config, kind)) for kind in BUILT_IN]
     return {f"{k}.{n}": _registered[k, n][1] for k, n in used if (k, n) in _registered}
+
+
+def stored_plugin_hashes(config: Any) -> dict[str, str]:
+    """`plugin_hashes`, under the keys that run.json gives them."""
+    return {SOURCE_OF + name: digest for name, digest in plugin_hashes(config).items()}
 
 
 def load_plugin(path: str | Path) -> None:

@@ -7,6 +7,7 @@ from etils import epath
 
 from jaxformer.config import FORMAT_VERSION, Settings, to_dict
 from jaxformer.config.files import check_format
+from jaxformer.config.registry import SOURCE_OF
 from jaxformer.config.study import StudyConfig
 from jaxformer.errors import InputError
 from jaxformer.training import files
@@ -16,7 +17,7 @@ from jaxformer.training.job import Job
 
 def base_identity(base: Job) -> Settings:
     """Seeds, variants and plugins may come and go. The base run and its data may not."""
-    fixed = {k: v for k, v in base.identity.items() if k != "seed" and "source of" not in k}
+    fixed = {k: v for k, v in base.identity.items() if k != "seed" and SOURCE_OF not in k}
     return fixed | {"train.steps": base.config.train.steps}
 
 

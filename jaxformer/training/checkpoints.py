@@ -86,9 +86,10 @@ class Checkpoints:
                 raise ValueError(f"the {name} do not match their checksum")
         return trees, info
 
-    def is_sound(self, step: int, like: dict[str, Any]) -> bool:
-        """Whether that step can be read, on every host."""
-        return not hosts.anywhere(isinstance(self._attempt(step, like), str))
+    def sound_params(self, step: int, like: Any) -> Any:
+        """That step's weights, or None if any host finds them damaged."""
+        found = self._attempt(step, {"params": like})
+        return None if hosts.anywhere(isinstance(found, str)) else found[0]["params"]
 
     def _attempt(self, step: int, like: dict[str, Any]) -> Any:
         """What `restore` returns, or the damage in words."""

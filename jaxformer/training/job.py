@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxformer.config import ModelConfig, RunConfig, Settings, from_dict, to_dict
 from jaxformer.config.files import flatten, merge
-from jaxformer.config.registry import plugin_hashes
+from jaxformer.config.registry import stored_plugin_hashes
 from jaxformer.config.schema import is_set
 from jaxformer.data import Tokenizer, prepare
 from jaxformer.data.named import DATA_SETS
@@ -96,7 +96,7 @@ def make_job(settings: Settings, folder: RunFolder | None = None) -> Job:
     task = TASKS[config.task](config, corpus)
     hashes = {f"{split} data": digest for split, digest in corpus.hashes.items()}
     hashes["tokenizer"] = corpus.tokenizer.fingerprint
-    hashes |= {f"source of {name}": h for name, h in plugin_hashes(config.model).items()}
+    hashes |= stored_plugin_hashes(config.model)
     initial = {} if parent is None else _initial_weights(parent, task)
     if resumed and orphan:
         hashes["initial weights"] = resumed.manifest().hashes["initial weights"]

@@ -1,7 +1,6 @@
 """The compiled side of a run. Runs that differ only in seed or rate share one `Program`."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,7 +10,6 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxformer.config import RunConfig
-from jaxformer.data.batches import Shapes
 from jaxformer.models import Model, count_params, init_params
 from jaxformer.nn.axes import RULES
 from jaxformer.tasks import TASKS
@@ -75,17 +73,6 @@ class Program:
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
             for name, x in shapes.items()
         }
-
-    def compile_side_by_side(self, state: TrainState, forms: list[Shapes], threads: int) -> None:
-        """Compiles the step for several shapes of batch at once, so that no step has to."""
-        with ThreadPoolExecutor(threads) as pool:
-            compiling = []
-            for form in forms:
-                shapes = {name: jax.ShapeDtypeStruct(*array) for name, array in form.items()}
-                lowered = self.step.lower(state, self.abstract_batch(shapes))
-                compiling.append(pool.submit(lowered.compile))
-            for future in compiling:
-                future.result()
 
     def micro_batches(self, rows: int, length: int) -> int:
         """Into how many parts the step cuts a batch of this shape."""

@@ -34,19 +34,13 @@ def average_weights(
 ) -> Any:
     """The mean of the last checkpoints' weights, which is also saved as the run's model."""
     checkpoints.wait()
-    saved = saved_steps(folder.checkpoints)
-    steps = [
-        step
-        for step in steps_to_average(train)
-        if step in saved and checkpoints.is_sound(step, {"params": like})
-    ]
+    saved, steps, total = saved_steps(folder.checkpoints), [], None
+    for step in steps_to_average(train):
+        if step in saved and (params := checkpoints.sound_params(step, like)) is not None:
+            total = params if total is None else jax.jit(optax.tree.add)(total, params)
+            steps.append(step)
     if len(steps) < train.average_checkpoints:
         logger.warning("Only the checkpoints of steps %s are there to average.", steps)
-    total = checkpoints.restore(steps[0], {"params": like})[0]["params"]
-    for step in steps[1:]:
-        total = jax.jit(optax.tree.add)(
-            total, checkpoints.restore(step, {"params": like})[0]["params"]
-        )
     mean = jax.jit(optax.tree.scale)(1 / len(steps), total)
     if steps[-1] not in saved_steps(folder.average):
         average = Checkpoints(folder.average, keep=1)

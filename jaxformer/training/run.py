@@ -13,7 +13,7 @@ import jax
 
 from jaxformer.config import FORMAT_VERSION
 from jaxformer.errors import InputError
-from jaxformer.training import cpu, files, hosts, results, sitting
+from jaxformer.training import compilation, files, hosts, results, sitting
 from jaxformer.training.checkpoints import Checkpoints, by_path, saved_steps
 from jaxformer.training.folder import RunFolder
 from jaxformer.training.job import Job
@@ -27,8 +27,6 @@ from jaxformer.training.step import TrainState
 logger = logging.getLogger(__name__)
 
 _BATCHES_AHEAD = 2
-_CORES_FOR_A_COMPILATION = 2
-_STEPS_TO_MEET_EVERY_SHAPE = 100
 
 
 @dataclasses.dataclass
@@ -96,25 +94,31 @@ class Run:
             folder.checkpoints, train.keep_checkpoints, self._alone, results.steps_to_average(train)
         )
         stack.callback(self._checkpoints.close)
-        self._restore_or_start()
-        self._log = MetricsLog(folder.path, self.step) if hosts.is_primary() else None
-
-        multiple = self.program.feeder.shards * (train.micro_batches or 1)
         self._batches = job.task.corpus.splits["train"].train_batches(
             batch_size=train.batch_size,
             batch_tokens=train.batch_tokens,
             seed=job.config.seed,
-            multiple=multiple,
+            multiple=self.program.feeder.shards * (train.micro_batches or 1),
         )
+        self.step, self._tally = 0, Tally()
+        if resumes := bool(saved_steps(folder.checkpoints)):
+            self._restore()
+        stack.callback(self._display.remove, self.name)
+        self._display.status(self.name, self.step, train.steps, "compiling")
+        # A study's language models may step together, through another compiled function.
+        forms = self._batches.shapes if self._alone or job.config.task != "lm" else []
+        with compilation.ahead(self.program, forms, train.steps - self.step):
+            if not resumes:
+                self._start()
+            self._log = MetricsLog(folder.path, self.step) if hosts.is_primary() else None
+
+        self._saved = self.step
         self._reader = stack.enter_context(ThreadPoolExecutor(1))
         self._ahead: collections.deque[Any] = collections.deque()
         self._unread: collections.deque[dict[str, jax.Array]] = collections.deque()
         self._shapes: set[tuple[Any, ...]] = set()
-        self._last_row = (self._tally.seconds, self._tally.tokens, self.step)
-        stack.callback(self._display.remove, self.name)
-        self._display.status(self.name, self.step, train.steps, "compiling")
-        self._compile_every_shape()
         self._clock = time.monotonic()
+        self._last_row = (self._tally.seconds, self._tally.tokens, self.step)
         if self.step == train.steps:
             self._finish()
 
@@ -163,38 +167,32 @@ class Run:
         if not self._alone:  # A study compares times, and its runs wait for each other to save.
             self._clock = time.monotonic()
 
-    def _compile_every_shape(self) -> None:
-        """With cores to spare, a run that will meet every length of batch compiles them at once."""
-        forms, left = self._batches.shapes, self._train.steps - self.step
-        threads = min(len(forms), cpu.cores() // _CORES_FOR_A_COMPILATION)
-        # Hosts tune a GPU's kernels together, and so must compile in one order.
-        if threads > 1 and left >= _STEPS_TO_MEET_EVERY_SHAPE and jax.process_count() == 1:
-            self.program.compile_side_by_side(self.state, forms, threads)
-
     def _ends_damaged(self) -> bool:
         """Whether a finished run has since lost its final weights, and must make them again."""
         if self.result is None or self.result["status"] != "finished":
             return False
         with contextlib.closing(Checkpoints(self.folder.checkpoints)) as stored:
-            like = {"params": self.program.abstract_state.params}
-            return not stored.is_sound(self.result["step"], like)
+            like = self.program.abstract_state.params
+            return stored.sound_params(self.result["step"], like) is None
 
-    def _restore_or_start(self) -> None:
-        config, abstract = self.job.config, self.program.abstract_state
-        if saved_steps(self.folder.checkpoints):
-            self.step, trees, info = self._checkpoints.restore_newest(_items(abstract))
-            rest = dataclasses.replace(abstract, params=None)
-            leaves = [trees["optimizer"][path] for path in by_path(rest)]
-            self.state = jax.tree.unflatten(jax.tree.structure(rest), leaves)
-            self.state = dataclasses.replace(self.state, params=trees["params"])
-            self._tally = Tally(**info)
-            logger.info("Resuming %s from step %d.", self.name, self.step)
-        else:
-            initial = self.job.initial
-            given = distribute(initial, {name: abstract.params[name] for name in initial})
-            self.state = self.program.start(config.seed, config.optimizer.learning_rate, given)
-            self.step, self._tally = 0, Tally()
-        self._saved = self.step
+    def _restore(self) -> None:
+        abstract = self.program.abstract_state
+        self.step, trees, info = self._checkpoints.restore_newest(_items(abstract))
+        rest = dataclasses.replace(abstract, params=None)
+        leaves = [trees["optimizer"][path] for path in by_path(rest)]
+        self.state = jax.tree.unflatten(jax.tree.structure(rest), leaves)
+        self.state = dataclasses.replace(self.state, params=trees["params"])
+        self._tally = Tally(**info)
+        logger.info("Resuming %s from step %d.", self.name, self.step)
+
+    def _start(self) -> None:
+        config, initial, like = (
+            self.job.config,
+            self.job.initial,
+            self.program.abstract_state.params,
+        )
+        given = distribute(initial, {name: like[name] for name in initial})
+        self.state = self.program.start(config.seed, config.optimizer.learning_rate, given)
 
     def _read_metrics(self, leave: int) -> None:
         tally, train = self._tally, self._train

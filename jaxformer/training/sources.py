@@ -9,7 +9,7 @@ import jax
 
 from jaxformer.config import MeshConfig, RunConfig, Settings, from_dict, to_dict
 from jaxformer.config.files import merge
-from jaxformer.config.registry import plugin_hashes
+from jaxformer.config.registry import stored_plugin_hashes
 from jaxformer.data import Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.models import Encoder, Model, param_shapes
@@ -141,6 +141,6 @@ def _host_device() -> Any:
 
 def _warn_of_edits(folder: RunFolder, config: RunConfig) -> None:
     then = folder.manifest().hashes
-    for name, digest in plugin_hashes(config.model).items():
-        if then.get(f"source of {name}", digest) != digest:
-            logger.warning("The source of %s has changed since %s was saved.", name, folder.path)
+    for source, digest in stored_plugin_hashes(config.model).items():
+        if then.get(source, digest) != digest:
+            logger.warning("The %s has changed since %s was saved.", source, folder.path)
