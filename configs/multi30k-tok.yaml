@@ -11,9 +11,9 @@ model:
   bias: false
   tie_embeddings: true
   scale_embeddings: true
-  dropout: 0.15
+  dropout: 0.2
 data: {train: multi30k-tok, tokenizer: bpe, vocab_size: 4096, lowercase: true}
-train: {steps: 2200, batch_tokens: 2048, label_smoothing: 0.1, checkpoint_every: 200}
+train: {steps: 5400, batch_tokens: 2048, label_smoothing: 0.1, checkpoint_every: 600}
 optimizer:
   name: muon
   learning_rate: 5e-3

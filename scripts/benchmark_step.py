@@ -39,7 +39,8 @@ def ours(rows: np.ndarray, overrides: list[str]) -> Step:
     jax.set_mesh(program.mesh)
     weights = np.ones((len(rows), LENGTH), np.float32)
     batch = program.feeder.put({"inputs": rows[:, :-1], "targets": rows[:, 1:], "weights": weights})
-    state = program.start(0, 1e-3, {})
+    state, _ = program.step(program.start(0, 1e-3, {}), batch)
+    cpu.release_compiler_memory()
 
     def step() -> object:
         nonlocal state

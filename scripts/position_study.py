@@ -6,14 +6,16 @@ The same command again resumes. OUT/results.json gathers the settings, for draw_
 
 import argparse
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from jaxformer.cli.common import start
 
 BPE = {"data.tokenizer": "bpe", "data.vocab_size": 1024}
-LONG = {"model.max_len": 512, "train.batch_size": 4}  # As many tokens in a step as at 64.
-SETTINGS = {"char-64": {}, "char-512": LONG, "bpe-64": BPE, "bpe-512": BPE | LONG}
+LONG = {"model.max_len": 512, "train.batch_size": 3}  # As many tokens in a step as at 64.
+MORE = {f"variants.{name}.model.position": name for name in ("sinusoidal", "alibi")}
+SETTINGS = {"char-64": MORE, "char-512": LONG, "bpe-64": BPE, "bpe-512": BPE | LONG}
 MULTIPLES = (2, 3, 4)
 
 
@@ -63,14 +65,14 @@ def run_setting(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     import jaxformer as jf
 
     study = jf.ablate("positions", overrides, out=folder)
-    found: dict[str, Any] = {"study": study, "lengths": {}}
-    for variant in study["variants"]:
-        # A learned table has no rows past its training length.
-        if variant["name"] != "learned" and variant["mean"] is not None:
-            runs = runs_of(folder, study, variant)
-            found["lengths"][variant["name"]] = past_training_length(runs, variant["values"])
-            if variant["name"] == "no-positions":
-                found["probes"] = probe_runs(runs)
+    finished = {v["name"]: v for v in study["variants"] if v["mean"] is not None}
+    found = {"study": study, "probes": probe_runs(runs_of(folder, study, finished["no-positions"]))}
+    if "alibi" in finished:
+        found["lengths"] = {
+            name: past_training_length(runs_of(folder, study, variant), variant["values"])
+            for name, variant in finished.items()
+            if name != "learned"  # Its table has no rows past the training length.
+        }
     return found
 
 
@@ -84,6 +86,7 @@ def main() -> None:
     from jaxformer.config.files import parse_overrides
     from jaxformer.training import cpu
 
+    logging.getLogger("jaxformer").setLevel(logging.INFO)
     cpu.one_device_for_each_core()
     for name in [options.only] if options.only else SETTINGS:
         found = run_setting(options.out / name, SETTINGS[name] | parse_overrides(options.overrides))

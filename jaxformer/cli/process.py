@@ -3,6 +3,8 @@
 Each is only a default: an environment variable that the user has set wins.
 """
 
+import atexit
+import gc
 import glob
 import importlib.util
 import logging
@@ -17,6 +19,10 @@ def configure(training: bool) -> None:
     """Prepares this process for JAX."""
     if "jax" in sys.modules:
         return
+    # Importing and tracing make millions of lasting objects. Searching them for cycles, again and
+    # again and once more at the exit, takes over a second.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     from jaxformer.data.cache import cache_dir
 
     # Orbax logs a traceback for each failed write or read, which we report in our own words.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig, RuntimeConfig
 from jaxformer.errors import InputError
-from jaxformer.nn.axes import constrain, parameter
+from jaxformer.nn.axes import constrain, parameter, platform
 from jaxformer.nn.block import compute_dtype
 from jaxformer.nn.linear import Embedding, embedding_std, normal
 
@@ -40,7 +40,9 @@ class Head(nn.Module):
     outputs: int
 
     @nn.compact
-    def __call__(self, x: jax.Array, tied: Embedding | None = None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, tied: Embedding | None = None, train: bool = False
+    ) -> jax.Array:
         config, dtype = self.config, compute_dtype(self.runtime)
         chex.assert_axis_dimension(x, -1, config.width)
         tokens = (x * config.logit_scale).reshape(-1, config.width).astype(dtype)
@@ -54,9 +56,14 @@ class Head(nn.Module):
             )
         else:
             weights, layout = tied.table, "vw"
-        logits = jnp.einsum(
-            f"tw,{layout}->tv", tokens, weights.astype(dtype), preferred_element_type=jnp.float32
-        )
+        weights, result = weights.astype(dtype), jnp.float32
+        if train and platform() == "gpu":
+            # Float32 results would make both backward products float32, and the fast kernels
+            # need sizes that 8 divides, which GPT-2's 50,257 is not.
+            result, spare = dtype, -self.outputs % 64 if self.outputs % 8 else 0
+            weights = jnp.pad(weights, [(0, spare if axis == "v" else 0) for axis in layout])
+        logits = jnp.einsum(f"tw,{layout}->tv", tokens, weights, preferred_element_type=result)
+        logits = logits.astype(jnp.float32)[:, : self.outputs]
         if config.has_bias("head"):
             logits += parameter(self, "bias", nn.initializers.zeros, (self.outputs,), ("vocab",))
         logits = logits.reshape(*x.shape[:-1], self.outputs)

@@ -45,6 +45,6 @@ class LanguageModel(nn.Module):
         """As calling the model, but stops before the head, at [batch, length, width]."""
         return self.decoder(embed(self.embedding, self.config, tokens), mask, **options)
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
-        """[batch, ..., width] to [batch, ..., vocab]."""
-        return self.head(hidden, self.embedding if self.config.tie_embeddings else None)
+    def logits(self, hidden: jax.Array, *, train: bool = False) -> jax.Array:
+        """[batch, ..., width] to [batch, ..., vocab]. `train` lets a GPU round them, for speed."""
+        return self.head(hidden, self.embedding if self.config.tie_embeddings else None, train)

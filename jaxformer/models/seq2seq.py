@@ -83,9 +83,11 @@ class Seq2Seq(nn.Module):
             x, target_mask, memory=memory, memory_mask=source_mask, cache=cache, train=train
         )
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
-        """[batch, ..., width] to [batch, ..., vocab]."""
-        return self.head(hidden, self._target_table() if self.config.tie_embeddings else None)
+    def logits(self, hidden: jax.Array, *, train: bool = False) -> jax.Array:
+        """[batch, ..., width] to [batch, ..., vocab]. `train` lets a GPU round them, for speed."""
+        return self.head(
+            hidden, self._target_table() if self.config.tie_embeddings else None, train
+        )
 
     def _target_table(self) -> Any:
         return self.target_embedding if self.config.decoder_vocab_size else self.embedding

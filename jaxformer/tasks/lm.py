@@ -37,7 +37,8 @@ class LanguageModelling(Task):
             method="hidden",
             **mode(key),
         )
-        return token_loss(model, params, hidden, batch["targets"], batch["weights"], smoothing)
+        targets, weights = batch["targets"], batch["weights"]
+        return token_loss(model, params, hidden, targets, weights, smoothing, train=key is not None)
 
     def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
         return self._metrics(split, *self.total_loss(params, split, devices))

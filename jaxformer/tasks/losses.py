@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer.models import LanguageModel, Seq2Seq
+from jaxformer.nn.axes import platform
 
 # Above this many logits in one row, they are computed a stretch of the sequence at a time.
 CHUNK_LOGITS = 2**23
+# Chunks are computed twice. A GPU has the memory to take a row of GPT-2's whole.
+GPU_CHUNK_LOGITS = 2**26
 
 
 def cross_entropy(
@@ -37,6 +40,7 @@ def token_loss(
     targets: jax.Array,
     weights: jax.Array,
     smoothing: float = 0.0,
+    train: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """`cross_entropy` of the model's head on `hidden` [batch, length, width].
 
@@ -45,12 +49,13 @@ def token_loss(
     """
 
     def loss(part: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        logits: Any = model.apply({"params": params}, part[0], method="logits")
+        logits: Any = model.apply({"params": params}, part[0], train=train, method="logits")
         return cross_entropy(logits, part[1], part[2], smoothing)
 
     batch, length = targets.shape
     vocab = model.config.decoder_vocab_size or model.config.vocab_size
-    chunks = min(length, -(-length * vocab // CHUNK_LOGITS))
+    most = GPU_CHUNK_LOGITS if platform() == "gpu" else CHUNK_LOGITS
+    chunks = min(length, -(-length * vocab // most))
     if chunks == 1:
         return loss((hidden, targets, weights))
     chunks = next((n for n in range(chunks, 2 * chunks) if length % n == 0), chunks)

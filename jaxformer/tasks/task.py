@@ -75,20 +75,28 @@ class Task(abc.ABC):
         total, weight = np.sum(np.array(parts, np.float64), axis=0)
         return float(total), float(weight)
 
+    def compile_loss(self, params: Any, split: str, devices: Devices) -> None:
+        """Compiles `total_loss` for the split's first batch. `params` may be mere shapes."""
+        batch = next(self._batches(split, devices))
+        _score.lower(type(self).loss, self.model, params, batch).compile()
+
     def each_batch(
         self, function: Callable[..., Any], params: Any, split: str, devices: Devices
     ) -> Iterator[Any]:
         """`function(params, batch)` on the host, for batches that cover a split exactly once."""
+        running = None
+        for batch in self._batches(split, devices):
+            running, done = function(params, batch), running
+            if done is not None:
+                yield devices.fetch(done)
+        yield devices.fetch(running)
+
+    def _batches(self, split: str, devices: Devices) -> Iterator[Any]:
         rows = next(iter(self.batch_shapes(self.config).values())).shape[0]
         # No gradients are kept, so a training micro-batch's worth of rows is sure to fit.
         rows = max(rows // (self.config.train.micro_batches or 1), 1024 // self.config.length, 1)
         rows += -rows % devices.shards
-        running = None
-        for batch in self.corpus.splits[split].eval_batches(rows, devices.rows):
-            running, done = function(params, devices.put(batch)), running
-            if done is not None:
-                yield devices.fetch(done)
-        yield devices.fetch(running)
+        return map(devices.put, self.corpus.splits[split].eval_batches(rows, devices.rows))
 
 
 def mode(key: jax.Array | None) -> dict[str, Any]:

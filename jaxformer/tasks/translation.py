@@ -35,7 +35,8 @@ class Translation(Task):
             return model.hidden(batch["inputs"], memory, batch["source_mask"], train=train)
 
         states = model.apply({"params": params}, method=hidden, **mode(key))
-        return token_loss(model, params, states, batch["targets"], batch["weights"], smoothing)
+        targets, weights = batch["targets"], batch["weights"]
+        return token_loss(model, params, states, targets, weights, smoothing, train=key is not None)
 
     def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
         config = self.config

@@ -1,4 +1,4 @@
-"""Compiles a run's step in other threads, while this one gets on with starting the run."""
+"""Compiles a run's functions in other threads, while this one gets on with the run."""
 
 import contextlib
 import importlib
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 from jaxformer.data.batches import Shapes
+from jaxformer.tasks import Task
 from jaxformer.training import cpu
 from jaxformer.training.program import Program
 
@@ -40,3 +41,20 @@ def ahead(program: Program, forms: list[Shapes], steps: int) -> Iterator[None]:
                 importlib.import_module(module)
         for future in futures:
             future.result()
+
+
+@contextlib.contextmanager
+def loss_meanwhile(program: Program, task: Task) -> Iterator[None]:
+    """Compiles the validation loss while a CPU trains.
+
+    A small step leaves a core half idle. On an accelerator, tuning kernels would disturb training.
+    """
+
+    def work() -> None:
+        with jax.set_mesh(program.mesh):
+            task.compile_loss(program.abstract_state.params, "valid", program.feeder)
+
+    with ThreadPoolExecutor(1) as pool:
+        if "valid" in task.corpus.splits and program.on_cpu and jax.process_count() == 1:
+            pool.submit(work)  # If it fails, so will the evaluation, which reports it.
+        yield

@@ -42,6 +42,12 @@ def keep_freed_memory() -> None:
     mallopt(-8, 1)  # M_ARENA_MAX: only the main arena can hold blocks above 64 MB.
 
 
+def release_compiler_memory() -> None:
+    """Hands back the hundreds of megabytes that a compilation has freed, and no step will reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def one_device_for_each_core() -> None:
     """Lets a study's small runs train side by side. Call it before JAX first uses a device."""
     chosen = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")

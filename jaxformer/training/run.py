@@ -13,7 +13,7 @@ import jax
 
 from jaxformer.config import FORMAT_VERSION
 from jaxformer.errors import InputError
-from jaxformer.training import compilation, files, hosts, results, sitting
+from jaxformer.training import compilation, cpu, files, hosts, results, sitting
 from jaxformer.training.checkpoints import Checkpoints, by_path, saved_steps
 from jaxformer.training.folder import RunFolder
 from jaxformer.training.job import Job
@@ -111,6 +111,8 @@ class Run:
             if not resumes:
                 self._start()
             self._log = MetricsLog(folder.path, self.step) if hosts.is_primary() else None
+        if self._alone and self.step < train.steps:
+            stack.enter_context(compilation.loss_meanwhile(self.program, job.task))
 
         self._saved = self.step
         self._reader = stack.enter_context(ThreadPoolExecutor(1))
@@ -143,6 +145,7 @@ class Run:
         self.state, self.step = state, self.step + 1
         self._unread.append(metrics)
         if self._compiling_since is not None:  # Times and speeds leave compilation out.
+            cpu.release_compiler_memory()
             self._clock += time.monotonic() - self._compiling_since
         last = self.step == train.steps
         evaluates = bool(train.eval_every) and self.step % (train.eval_every or 1) == 0

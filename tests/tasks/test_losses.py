@@ -4,6 +4,7 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxformer as jf
+from jaxformer.models import ends
 from jaxformer.tasks import losses
 
 
@@ -45,3 +46,27 @@ def test_the_chunked_loss_equals_the_whole_one_and_never_holds_all_logits(
     results = (jax.tree.leaves(f.compile()(params, hidden)) for f in (whole, chunked))
     for expected, found in zip(*results, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_gpus_padded_and_rounded_head_serves_training_alone(tied, monkeypatch, random_variables):
+    config = jf.ModelConfig(vocab_size=50, width=8, heads=1, layers=1, tie_embeddings=tied)
+    model = jf.LanguageModel(config, jf.RuntimeConfig(precision="bfloat16"))
+    params, rng = random_variables(model)["params"], np.random.default_rng(0)
+    hidden = rng.normal(size=(2, 6, 8)).astype(np.float32)
+    targets, weights = rng.integers(50, size=(2, 6)), np.ones((2, 6))
+
+    def lowered(train):
+        def loss(params, hidden):
+            return losses.token_loss(model, params, hidden, targets, weights, 0.1, train)
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True)).lower(params, hidden)
+
+    plain = lowered(train=True)
+    monkeypatch.setattr(ends, "platform", lambda: "gpu")
+    fast = lowered(train=True)
+    assert "12x64xbf16" in fast.as_text()
+    assert lowered(train=False).as_text() == plain.as_text()
+    results = (jax.tree.leaves(f.compile()(params, hidden)) for f in (plain, fast))
+    for expected, found in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, atol=0.01 * np.abs(expected).max())

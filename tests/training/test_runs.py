@@ -107,6 +107,13 @@ def test_spare_cores_compile_each_length_before_any_step(tiny, tmp_path, monkeyp
     assert compiled == [2] * 100
 
 
+def test_what_is_compiled_ahead_is_not_compiled_again(tiny, tmp_path, caplog):
+    with caplog.at_level("DEBUG", "jax._src.dispatch"):
+        jf.train(tiny(**{"model.norm_eps": 3e-5, "model.ffn": "none"}), out=tmp_path)
+    for name in ("_step", "_score"):
+        assert caplog.text.count(f"Finished XLA compilation of jit({name})") == 1
+
+
 def test_a_finished_run_is_left_as_it_is(tiny, copy, contents):
     before = contents(copy)
     assert jf.train(tiny(), out=copy) == json.loads((copy / "result.json").read_text())
