@@ -196,7 +196,7 @@ def main() -> int:
     parser.add_argument("--vocab-size", type=int, default=50257, help="for both; try 50304")
     parser.add_argument("--peak-tflops", type=float, help="the card's dense bfloat16 peak")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
+    parser.add_argument("--side", choices=SIDES, help="measure only this one, and print JSON")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1.")

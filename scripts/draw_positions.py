@@ -1,4 +1,4 @@
-"""Draws the results.json of position_study.py: the losses by length, above the probes."""
+"""Draws the results.json of position_study.py: the scores, above the probes."""
 
 import argparse
 import json
@@ -11,8 +11,6 @@ from matplotlib.figure import Figure
 
 from jaxformer.reports import style
 
-TITLES = {"char": "Characters", "bpe": "BPE tokens"}
-
 
 def draw_seeds(axes: Axes, x: Any, values: Any, label: str, index: int) -> None:
     """`values` [points, seeds] as their mean, shaded from the lowest seed to the highest."""
@@ -22,25 +20,43 @@ def draw_seeds(axes: Axes, x: Any, values: Any, label: str, index: int) -> None:
     axes.set_xticks(x)
 
 
+def draw_scores(axes: Axes, results: dict[str, Any]) -> None:
+    """Every seed's score, in a group for each setting."""
+    style.style_axes(axes, title="At the training length", y="Bits per character")
+    for group, found in enumerate(results.values()):
+        for index, variant in enumerate(found["study"]["variants"]):
+            x = [group + 0.12 * (index - 1)] * len(variant["values"])
+            axes.plot(
+                x, variant["values"], "o", markersize=4, color=style.PALETTE[index], alpha=0.8
+            )
+    axes.set_xticks(range(len(results)), list(results))
+
+
 def draw(results: dict[str, Any]) -> Figure:
-    """A column for each setting."""
-    figure = style.new_figure(3 + 2.2 * len(results), 5.6)
-    panels = figure.subplots(2, len(results), sharey="row", squeeze=False)
-    for (name, found), (losses, probes) in zip(results.items(), panels.T, strict=True):
-        tokens, context = name.split("-")
-        style.style_axes(
-            losses, title=f"{TITLES[tokens]}, trained at {context}", x="Evaluation length"
-        )
-        style.style_axes(probes, x="After this many layers")
-        for index, (variant, by_length) in enumerate(found["lengths"].items()):
-            draw_seeds(losses, list(map(int, by_length)), list(by_length.values()), variant, index)
-        for index, (condition, seeds) in zip((0, 4, 5, 6), found["probes"].items(), strict=True):
-            draw_seeds(probes, range(len(seeds[0])), np.transpose(seeds), condition, index)
-    for row, label in zip(
-        panels, ("Bits per character", "R² of position, no-positions"), strict=True
-    ):
-        row[0].set_ylabel(label, color=style.MUTED, fontsize=9.5)
-        row[-1].legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
+    """Scores and longer rows above, and a probe for each setting below."""
+    figure = style.new_figure(10.5, 6.2)
+    top, bottom = figure.subfigures(2, 1)
+    scores, longer = top.subplots(1, 2)
+    draw_scores(scores, results)
+    name, found = next((name, found) for name, found in results.items() if "lengths" in found)
+    style.style_axes(longer, title=f"Past it, for {name}", x="Evaluation length")
+    for index, variant in enumerate(found["study"]["variants"]):
+        if by_length := found["lengths"].get(variant["name"]):
+            lengths = list(map(int, by_length))
+            draw_seeds(longer, lengths, list(by_length.values()), variant["name"], index)
+        else:
+            longer.plot(
+                [], [], "o", markersize=4, color=style.PALETTE[index], label=variant["name"]
+            )
+
+    panels = bottom.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for axes, (name, found) in zip(panels, results.items(), strict=True):
+        label = "R² of position, in no-positions" if axes is panels[0] else ""
+        style.style_axes(axes, title=f"Probe, {name}", x="After this many layers", y=label)
+        for index, (condition, seeds) in zip((0, 5, 6, 8), found["probes"].items(), strict=True):
+            draw_seeds(axes, range(len(seeds[0])), np.transpose(seeds), condition, index)
+    for axes in (longer, panels[-1]):
+        axes.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
 

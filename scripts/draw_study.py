@@ -1,15 +1,34 @@
 """Draws a study's forest plot from its results.json, as the manual shows it."""
 
 import argparse
+import itertools
 import json
 from pathlib import Path
+from typing import Any
 
 from jaxformer.reports.study_figures import forest_plot
 from jaxformer.reports.style import png_bytes
+from jaxformer.studies.statistics import compare
+
+
+def print_steps(results: dict[str, Any]) -> None:
+    """Each variant's paired difference from the one before it, with its unadjusted interval."""
+    for before, after in itertools.pairwise(results["variants"]):
+        scores = [before["values"], after["values"]]
+        _, step = compare(scores, higher_is_better=results["higher_is_better"])
+        numbers = "no interval"
+        if step.interval:
+            numbers = "{:+.3f} ({:+.3f} to {:+.3f})".format(step.difference, *step.interval)
+        print(f"{before['name']} to {after['name']}: {numbers}")
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("png", type=Path)
+    parser.add_argument("--steps", action="store_true", help=print_steps.__doc__)
     options = parser.parse_args()
-    options.png.write_bytes(png_bytes(forest_plot(json.loads(options.results.read_bytes()))))
+    results = json.loads(options.results.read_bytes())
+    options.png.write_bytes(png_bytes(forest_plot(results)))
+    if options.steps:
+        print_steps(results)
