@@ -38,8 +38,9 @@ def draw(results: dict[str, Any]) -> Figure:
     top, bottom = figure.subfigures(2, 1)
     scores, longer = top.subplots(1, 2)
     draw_scores(scores, results)
-    name, found = next((name, found) for name, found in results.items() if "lengths" in found)
-    style.style_axes(longer, title=f"Past it, for {name}", x="Evaluation length")
+    if (found := results.get("char-64")) is None:
+        raise SystemExit("These results lack char-64. Run position_study.py without --only.")
+    style.style_axes(longer, title="Past it, for char-64", x="Evaluation length")
     for index, variant in enumerate(found["study"]["variants"]):
         if by_length := found["lengths"].get(variant["name"]):
             lengths = list(map(int, by_length))

@@ -49,7 +49,7 @@ def windows(text: np.ndarray, length: int, rows: int, random: np.random.Generato
 
 def streams(model: Any, params: Any, rows: np.ndarray) -> np.ndarray:
     """[1 + layers, tokens, width]: what enters the first block, and what leaves each."""
-    parts = [_streams(model, params, part) for part in np.split(rows, 8)]
+    parts = [_streams(model, params, part) for part in np.array_split(rows, 8)]
     return np.concatenate(parts, axis=1).reshape(-1, rows.size, model.config.width)
 
 

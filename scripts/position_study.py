@@ -66,8 +66,10 @@ def run_setting(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
 
     study = jf.ablate("positions", overrides, out=folder)
     finished = {v["name"]: v for v in study["variants"] if v["mean"] is not None}
+    if "no-positions" not in finished:
+        raise SystemExit(f"no-positions diverged in {folder}. Lower optimizer.learning_rate.")
     found = {"study": study, "probes": probe_runs(runs_of(folder, study, finished["no-positions"]))}
-    if "alibi" in finished:
+    if overrides.items() >= MORE.items():
         found["lengths"] = {
             name: past_training_length(runs_of(folder, study, variant), variant["values"])
             for name, variant in finished.items()

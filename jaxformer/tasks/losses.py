@@ -11,8 +11,6 @@ from jaxformer.nn.axes import platform
 
 # Above this many logits in one row, they are computed a stretch of the sequence at a time.
 CHUNK_LOGITS = 2**23
-# Chunks are computed twice. A GPU has the memory to take a row of GPT-2's whole.
-GPU_CHUNK_LOGITS = 2**26
 
 
 def cross_entropy(
@@ -45,7 +43,7 @@ def token_loss(
     """`cross_entropy` of the model's head on `hidden` [batch, length, width].
 
     With a large vocabulary, no more than a chunk of the logits exists at a time, in the
-    backward pass too.
+    backward pass too. Chunks are computed twice, so a GPU with room to spare trains without.
     """
 
     def loss(part: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
@@ -54,9 +52,8 @@ def token_loss(
 
     batch, length = targets.shape
     vocab = model.config.decoder_vocab_size or model.config.vocab_size
-    most = GPU_CHUNK_LOGITS if platform() == "gpu" else CHUNK_LOGITS
-    chunks = min(length, -(-length * vocab // most))
-    if chunks == 1:
+    chunks = min(length, -(-length * vocab // CHUNK_LOGITS))
+    if chunks == 1 or (train and _gpu_has_room(batch * length * vocab)):
         return loss((hidden, targets, weights))
     chunks = next((n for n in range(chunks, 2 * chunks) if length % n == 0), chunks)
 
@@ -67,3 +64,12 @@ def token_loss(
     parts = (split(hidden), split(targets), split(weights))
     totals, counts = jax.lax.map(jax.checkpoint(loss, prevent_cse=False), parts)
     return totals.sum(), counts.sum()
+
+
+def _gpu_has_room(logits: int) -> bool:
+    """Whether bfloat16 logits and their gradient take at most an eighth of each card's memory."""
+    if platform() != "gpu":
+        return False
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    limit -= limit % 2**32  # Hosts must decide alike, and their limits may differ a little.
+    return 4 * logits / max(jax.sharding.get_abstract_mesh().size, 1) <= limit / 8

@@ -30,7 +30,8 @@ def ahead(program: Program, forms: list[Shapes], steps: int) -> Iterator[None]:
     if not (worthwhile and threads and steps) or jax.process_count() > 1:
         yield
         return
-    with ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(threads)
+    try:
         futures = []
         for form in forms:
             batch = program.abstract_batch({k: jax.ShapeDtypeStruct(*v) for k, v in form.items()})
@@ -41,6 +42,8 @@ def ahead(program: Program, forms: list[Shapes], steps: int) -> Iterator[None]:
                 importlib.import_module(module)
         for future in futures:
             future.result()
+    finally:  # An error is reported without waiting for the compiler.
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 @contextlib.contextmanager

@@ -105,8 +105,8 @@ class Run:
             self._restore()
         stack.callback(self._display.remove, self.name)
         self._display.status(self.name, self.step, train.steps, "compiling")
-        # A study's language models may step together, through another compiled function.
-        forms = self._batches.shapes if self._alone or job.config.task != "lm" else []
+        # A study's runs may step together, or already keep every core busy.
+        forms = self._batches.shapes if self._alone else []
         with compilation.ahead(self.program, forms, train.steps - self.step):
             if not resumes:
                 self._start()

@@ -1,10 +1,12 @@
+import types
+
 import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 import jaxformer as jf
-from jaxformer.models import ends
+from jaxformer.models import ends, param_shapes
 from jaxformer.tasks import losses
 
 
@@ -70,3 +72,20 @@ def test_a_gpus_padded_and_rounded_head_serves_training_alone(tied, monkeypatch,
     results = (jax.tree.leaves(f.compile()(params, hidden)) for f in (plain, fast))
     for expected, found in zip(*results, strict=True):
         np.testing.assert_allclose(found, expected, atol=0.01 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("gib", "train", "whole"), [(59, True, True), (30, True, False), (59, False, False)]
+)
+def test_only_a_large_gpu_trains_on_gpt2s_whole_logits(gib, train, whole, monkeypatch):
+    card = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": gib * 2**30})
+    monkeypatch.setattr(losses, "platform", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    model = jf.LanguageModel(jf.ModelConfig(vocab_size=50257, width=8, heads=1, layers=1))
+    ones = np.ones((32, 1024), np.int32)
+
+    def loss(params, hidden):
+        return losses.token_loss(model, params, hidden, ones, ones, train=train)
+
+    traced = jax.make_jaxpr(loss)(param_shapes(model), np.zeros((32, 1024, 8), np.float32))
+    assert ("32,1024,50257" in str(traced)) == whole
