@@ -11,7 +11,7 @@ model:
   bias: false
   zero_init: true
 data: {train: shakespeare, tokenizer: char}
-train: {steps: 320, batch_size: 16}
+train: {steps: 305, batch_size: 16}
 optimizer:
   name: muon
   learning_rate: 2e-2

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -57,7 +58,7 @@ def depth(scratch: Path) -> dict[str, float]:
 
 
 def loop(scratch: Path) -> dict[str, float]:
-    """Tokens a second for `lm-tiny`: the bare step before and after, and the whole loop."""
+    """Tokens a second for `lm-tiny`: the bare step, and the whole loop."""
     job = make_job(read_settings("lm-tiny"))
     program = Program(job.config, job.task.model, build_mesh(job.config.mesh))
     batches = job.task.corpus.splits["train"].train_batches(batch_size=16, seed=0)
@@ -72,13 +73,13 @@ def loop(scratch: Path) -> dict[str, float]:
             jax.block_until_ready(state)
         return 300 * batch["inputs"].size / (time.perf_counter() - start)
 
-    before, result, after = (
-        bare(),
-        jf.train("lm-tiny", out=scratch / "loop", progress=False),
-        bare(),
-    )
-    whole = result["tokens"] / result["seconds"]
-    return {"bare": (before + after) / 2, "loop": whole, "share": 2 * whole / (before + after)}
+    bares, wholes = [bare()], []
+    for turn in range(3):  # In turns, since a machine's speed drifts.
+        result = jf.train("lm-tiny", out=scratch / f"loop-{turn}", progress=False)
+        wholes.append(result["tokens"] / result["seconds"])
+        bares.append(bare())
+    rates = {"bare": statistics.mean(bares), "loop": statistics.mean(wholes)}
+    return rates | {"share": rates["loop"] / rates["bare"]}
 
 
 def seeds(scratch: Path) -> dict[str, float]:

@@ -107,12 +107,10 @@ class Run:
         self._display.status(self.name, self.step, train.steps, "compiling")
         # A study's runs may step together, or already keep every core busy.
         forms = self._batches.shapes if self._alone else []
-        with compilation.ahead(self.program, forms, train.steps - self.step):
+        with compilation.ahead(self.program, job.task, forms, train.steps - self.step):
             if not resumes:
                 self._start()
             self._log = MetricsLog(folder.path, self.step) if hosts.is_primary() else None
-        if self._alone and self.step < train.steps:
-            stack.enter_context(compilation.loss_meanwhile(self.program, job.task))
 
         self._saved = self.step
         self._reader = stack.enter_context(ThreadPoolExecutor(1))
