@@ -130,7 +130,9 @@ def test_a_study_survives_kills_and_an_interruption(tiny, tmp_path, shell, same_
     assert "same command again" in process.stderr
     assert spawn(*command, accident="during-save@8").wait() == -signal.SIGKILL
     status = kill_after_progress(
-        spawn(*command), lambda: len(list(out.rglob("result.json"))), random.Random(0).random() / 8
+        spawn(*command),
+        lambda: len(list(out.glob("runs/*/*/result.json"))),
+        random.Random(0).random() / 8,
     )
     assert status == -signal.SIGKILL
 
