@@ -27,17 +27,21 @@ def probe_model(
     ]
     fit, score = (np.broadcast_to(np.arange(length), rows.shape).ravel() for rows in halves)
 
-    def probe(model: Any, params: Any, labels: np.ndarray) -> list[float]:
-        layers = zip(*(streams(model, params, rows) for rows in halves), strict=True)
+    def read(model: Any, params: Any) -> list[np.ndarray]:
+        return [streams(model, params, rows) for rows in halves]
+
+    def probe(features: list[np.ndarray], labels: np.ndarray) -> list[float]:
+        layers = zip(*features, strict=True)
         return [r_squared(seen, labels, unseen, score) for seen, unseen in layers]
 
+    trained = read(model, params)
     untrained = jax.jit(init_params, static_argnums=0)(model, jax.random.key(seed))
     unmasked = {"embedding": params["embedding"], "encoder": params["decoder"]}
     return {
-        "trained": probe(model, params, fit),
-        "untrained": probe(model, untrained, fit),
-        "shuffled labels": probe(model, params, random.permutation(fit)),
-        "unmasked": probe(jf.Encoder(model.config, model.runtime), unmasked, fit),
+        "trained": probe(trained, fit),
+        "untrained": probe(read(model, untrained), fit),
+        "shuffled labels": probe(trained, random.permutation(fit)),
+        "unmasked": probe(read(jf.Encoder(model.config, model.runtime), unmasked), fit),
     }
 
 

@@ -19,8 +19,8 @@ def configure(training: bool) -> None:
     """Prepares this process for JAX."""
     if "jax" in sys.modules:
         return
-    # Importing and tracing make millions of lasting objects. Searching them for cycles, again and
-    # again and once more at the exit, takes over a second.
+    # Importing and tracing make many lasting objects. Searching them for cycles, again and again
+    # and once more at the exit, slows every short command.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     from jaxformer.data.cache import cache_dir

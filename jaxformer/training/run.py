@@ -187,11 +187,8 @@ class Run:
         logger.info("Resuming %s from step %d.", self.name, self.step)
 
     def _start(self) -> None:
-        config, initial, like = (
-            self.job.config,
-            self.job.initial,
-            self.program.abstract_state.params,
-        )
+        config, initial = self.job.config, self.job.initial
+        like = self.program.abstract_state.params
         given = distribute(initial, {name: like[name] for name in initial})
         self.state = self.program.start(config.seed, config.optimizer.learning_rate, given)
 
