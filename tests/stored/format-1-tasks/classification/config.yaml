@@ -1,0 +1,108 @@
+# Written by jaxformer: every setting of this run.
+format_version: 1
+task: classification
+seed: 0
+init_from: null
+model:
+  vocab_size: 24
+  max_len: 32
+  width: 8
+  layers: 1
+  attention: standard
+  heads: 2
+  kv_heads: null
+  head_dim: null
+  scale_attention: true
+  qk_norm: false
+  window: null
+  position: learned
+  rope_base: 10000.0
+  rope_scaling: null
+  sinusoid_layout: interleaved
+  relative_buckets: 32
+  relative_max_distance: 128
+  norm: layernorm
+  norm_placement: pre
+  norm_eps: 1.0e-05
+  embedding_norm: false
+  final_norm: null
+  residual: true
+  ffn: gelu
+  ffn_width: 8
+  bias: true
+  qkv_bias: null
+  ffn_bias: null
+  head_bias: null
+  tie_embeddings: false
+  scale_embeddings: false
+  logit_scale: 1.0
+  pooling: mean
+  pooler: true
+  token_types: 0
+  decoder_layers: null
+  decoder_heads: null
+  decoder_ffn_width: null
+  decoder_vocab_size: null
+  dropout: 0.1
+  attention_dropout: 0.0
+  init_std: null
+  zero_init: false
+  options: {}
+data:
+  train: labelled.csv
+  valid: null
+  test: null
+  valid_fraction: 0.1
+  tokenizer: char
+  vocab_size: 4096
+  lowercase: false
+  max_len: null
+  prefix: ''
+  encoding: null
+  documents: file
+  delimiter: null
+  header: null
+  text_column: null
+  label_column: null
+  source_column: null
+  target_column: null
+train:
+  steps: 8
+  batch_size: 4
+  batch_tokens: null
+  micro_batches: null
+  label_smoothing: 0.0
+  average_checkpoints: 1
+  max_skipped: 10
+  log_every: 2
+  eval_every: null
+  checkpoint_every: 4
+  keep_checkpoints: 2
+optimizer:
+  name: muon
+  learning_rate: 0.01
+  embedding_rate_scale: 1.0
+  head_rate_scale: 0.5
+  schedule: cosine
+  warmup_steps: null
+  decay_fraction: 1.0
+  final_rate_scale: 0.0
+  weight_decay: 0.1
+  clip_norm: 1.0
+  beta1: 0.9
+  beta2: 0.99
+  eps: 1.0e-08
+  momentum: 0.95
+decoding:
+  beam_size: 4
+  length_penalty: 1.0
+  bleu_tokenize: 13a
+mesh:
+  data: null
+  fsdp: 1
+  tensor: 1
+runtime:
+  precision: auto
+  kernel: auto
+  scan: null
+  remat: false
