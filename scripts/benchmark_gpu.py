@@ -68,17 +68,17 @@ def measure_jaxformer(config: RunConfig, tokens: Any, options: argparse.Namespac
     import numpy as np
 
     from jaxformer.analysis.costs import flops_per_token
+    from jaxformer.distributed.mesh import build_mesh
     from jaxformer.models import LanguageModel
     from jaxformer.nn.kernels import planned_kernel
-    from jaxformer.training.mesh import build_mesh
-    from jaxformer.training.program import Program
+    from jaxformer.training.compiled_step import CompiledStep
 
     device, model = jax.devices()[0], LanguageModel(config.model, config.runtime)
-    program = Program(config, model, build_mesh(config.mesh, [device]))
+    program = CompiledStep(config, model, build_mesh(config.mesh, [device]))
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
     weights = np.ones(targets.shape, np.float32)
     with jax.set_mesh(program.mesh):
-        batch = program.feeder.put({"inputs": inputs, "targets": targets, "weights": weights})
+        batch = program.sharder.put({"inputs": inputs, "targets": targets, "weights": weights})
         state = program.start(config.seed, config.optimizer.learning_rate, {})
 
         def step() -> Any:

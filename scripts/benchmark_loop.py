@@ -15,13 +15,13 @@ import jax
 import jaxformer as jf
 from jaxformer.api.resolve import without_data
 from jaxformer.config import read_settings
+from jaxformer.distributed import cpu
+from jaxformer.distributed.mesh import build_mesh
 from jaxformer.nn.stack import scans
 from jaxformer.studies.runner import time_seeds
 from jaxformer.tasks import TASKS
-from jaxformer.training import cpu
-from jaxformer.training.job import make_job
-from jaxformer.training.mesh import build_mesh
-from jaxformer.training.program import Program
+from jaxformer.training.compiled_step import CompiledStep
+from jaxformer.training.prepared_run import prepare_run
 
 
 def start_up(scratch: Path) -> dict[str, float]:
@@ -46,7 +46,7 @@ def depth(scratch: Path) -> dict[str, float]:
     seconds = {}
     for layers, scan in ((1, None), (4, None), (4, True), (24, None)):  # The first warms up.
         config, model = without_data("lm-classic", {"model.layers": layers, "runtime.scan": scan})
-        program = Program(config, model, build_mesh(config.mesh))
+        program = CompiledStep(config, model, build_mesh(config.mesh))
         batch, start = program.abstract_batch(TASKS["lm"].batch_shapes(config)), time.perf_counter()
         with jax.set_mesh(program.mesh):
             program.step.lower(program.abstract_state, batch).compile()
@@ -59,10 +59,10 @@ def depth(scratch: Path) -> dict[str, float]:
 
 def loop(scratch: Path) -> dict[str, float]:
     """Tokens a second for `lm-tiny`: the bare step, and the whole loop."""
-    job = make_job(read_settings("lm-tiny"))
-    program = Program(job.config, job.task.model, build_mesh(job.config.mesh))
+    job = prepare_run(read_settings("lm-tiny"))
+    program = CompiledStep(job.config, job.task.model, build_mesh(job.config.mesh))
     batches = job.task.corpus.splits["train"].train_batches(batch_size=16, seed=0)
-    batch = program.feeder.put(batches.batch(0))
+    batch = program.sharder.put(batches.batch(0))
 
     def bare() -> float:
         with jax.set_mesh(program.mesh):
@@ -84,8 +84,10 @@ def loop(scratch: Path) -> dict[str, float]:
 
 def seeds(scratch: Path) -> dict[str, float]:
     """Seconds for one step of three seeds of `lm-tiny` on one device."""
-    job = make_job(read_settings("lm-tiny"))
-    program = Program(job.config, job.task.model, build_mesh(job.config.mesh, jax.devices()[:1]))
+    job = prepare_run(read_settings("lm-tiny"))
+    program = CompiledStep(
+        job.config, job.task.model, build_mesh(job.config.mesh, jax.devices()[:1])
+    )
     times = time_seeds(program, [job.varied(seed, 1e-3) for seed in range(3)], steps=50)
     return dict(zip(("one after another", "under vmap"), times, strict=True))
 

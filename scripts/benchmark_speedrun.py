@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from jaxformer.data.named import fetch
+from jaxformer.data.datasets.named import fetch
 
 
 def timed(*arguments: object, **variables: str) -> tuple[float, str]:

@@ -24,21 +24,23 @@ Step = Callable[[], object]
 
 def ours(rows: np.ndarray, overrides: list[str]) -> Step:
     """The real compiled step."""
-    from jaxformer.training import cpu
+    from jaxformer.distributed import cpu
 
     cpu.keep_freed_memory()
     import jax
 
     from jaxformer.api.resolve import without_data
-    from jaxformer.training.mesh import build_mesh
-    from jaxformer.training.program import Program
+    from jaxformer.distributed.mesh import build_mesh
+    from jaxformer.training.compiled_step import CompiledStep
 
     config, model = without_data("lm-classic", [f"train.batch_size={len(rows)}", *overrides])
-    program = Program(config, model, build_mesh(config.mesh))
+    program = CompiledStep(config, model, build_mesh(config.mesh))
     assert program.parameters == PARAMETERS
     jax.set_mesh(program.mesh)
     weights = np.ones((len(rows), LENGTH), np.float32)
-    batch = program.feeder.put({"inputs": rows[:, :-1], "targets": rows[:, 1:], "weights": weights})
+    batch = program.sharder.put(
+        {"inputs": rows[:, :-1], "targets": rows[:, 1:], "weights": weights}
+    )
     state, _ = program.step(program.start(0, 1e-3, {}), batch)
     cpu.release_compiler_memory()
 

@@ -86,7 +86,7 @@ def main() -> None:
     options = parser.parse_args()
     start(None, training=True)
     from jaxformer.config.files import parse_overrides
-    from jaxformer.training import cpu
+    from jaxformer.distributed import cpu
 
     logging.getLogger("jaxformer").setLevel(logging.INFO)
     cpu.one_device_for_each_core()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxformer as jf
-from jaxformer.training.program import Program
+from jaxformer.training.compiled_step import CompiledStep
 
 STORED = Path(__file__).parent / "stored" / "format-1"
 
@@ -32,9 +32,9 @@ def test_the_run_loads_scores_as_it_did_and_trains_on():
 
 
 def test_the_study_takes_a_new_seed_without_repeating_the_old(monkeypatch):
-    seeds, start = [], Program.start
+    seeds, start = [], CompiledStep.start
     monkeypatch.setattr(
-        Program, "start", lambda p, seed, *a: seeds.append(seed) or start(p, seed, *a)
+        CompiledStep, "start", lambda p, seed, *a: seeds.append(seed) or start(p, seed, *a)
     )
     (then,) = read("study/results.json")["variants"]
     (now,) = jf.ablate("study/study.yaml", ["seeds=2"], out="study")["variants"]

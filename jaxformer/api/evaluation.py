@@ -8,13 +8,13 @@ import jax
 
 from jaxformer.config.files import Overrides, parse_overrides
 from jaxformer.data import prepare
+from jaxformer.distributed.mesh import BatchSharder, build_mesh, sharded_params, shardings
 from jaxformer.errors import InputError
 from jaxformer.models import Encoder
+from jaxformer.runs import files
+from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.stored_model import is_run, read_model
 from jaxformer.tasks import TASKS
-from jaxformer.training import files
-from jaxformer.training.folder import RunFolder
-from jaxformer.training.mesh import Feeder, build_mesh, sharded_params, shardings
-from jaxformer.training.sources import is_run, read_model
 
 logger = logging.getLogger(__name__)
 
@@ -60,4 +60,6 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
     task, mesh = TASKS[config.task](config, corpus), build_mesh(config.mesh)
     params = jax.device_put(stored.params, shardings(sharded_params(task.model, mesh)))
     with jax.set_mesh(mesh):
-        return files.finite({s: task.evaluate(params, s, Feeder(mesh)) for s in corpus.splits})
+        return files.finite(
+            {s: task.evaluate(params, s, BatchSharder(mesh)) for s in corpus.splits}
+        )

@@ -8,9 +8,9 @@ from jaxformer.config import RunConfig, Settings, from_dict, presets, read_setti
 from jaxformer.config.files import Overrides, Source, parse_overrides
 from jaxformer.data import prepare
 from jaxformer.models import Model
+from jaxformer.runs.stored_model import read_architecture
 from jaxformer.tasks import TASKS
-from jaxformer.training.job import inherit, with_vocabulary
-from jaxformer.training.sources import read_architecture
+from jaxformer.training.prepared_run import inherit, with_vocabulary
 
 
 def is_config(source: str | os.PathLike[str]) -> bool:

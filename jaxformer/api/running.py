@@ -9,16 +9,16 @@ from typing import Any
 from jaxformer.config import read_settings
 from jaxformer.config.files import Overrides, Source
 from jaxformer.config.study import read_study
+from jaxformer.distributed.mesh import build_mesh
 from jaxformer.errors import RunError
-from jaxformer.training.folder import RunFolder
-from jaxformer.training.job import make_job
+from jaxformer.runs.folder import RunFolder
+from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.loop import fit, preflight
-from jaxformer.training.mesh import build_mesh
-from jaxformer.training.program import Program
+from jaxformer.training.prepared_run import prepare_run
 from jaxformer.training.progress import Display
-from jaxformer.training.run import Run
-from jaxformer.training.sitting import check_same_run
-from jaxformer.training.stopping import stop_requests
+from jaxformer.training.resume import check_same_run
+from jaxformer.training.signals import stop_requests
+from jaxformer.training.trainer import Run
 
 logger = logging.getLogger(__name__)
 Folder = str | os.PathLike[str]
@@ -36,9 +36,9 @@ def train(
     folder = RunFolder(default_folder(config, "run") if out is None else out)
     if not folder.holds_run():
         folder.check_vacant()
-    job = make_job(settings, folder)
+    job = prepare_run(settings, folder)
     check_same_run(folder, job)
-    program = Program(job.config, job.task.model, build_mesh(job.config.mesh))
+    program = CompiledStep(job.config, job.task.model, build_mesh(job.config.mesh))
     for note in job.task.corpus.notes:
         logger.warning("%s", note)
     logger.info("%s", preflight(job, program))

@@ -15,11 +15,11 @@ from jaxformer.config.registry import stored_plugin_hashes
 from jaxformer.data import Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.models import Classifier, Model, param_shapes
+from jaxformer.runs import files
+from jaxformer.runs.checkpoints import Checkpoints, saved_steps
+from jaxformer.runs.folder import Manifest, RunFolder, differences, identity
+from jaxformer.runs.stored_model import check_same_shapes, is_run, read_architecture, read_model
 from jaxformer.tasks import task_name
-from jaxformer.training import files
-from jaxformer.training.checkpoints import Checkpoints, saved_steps
-from jaxformer.training.folder import Manifest, RunFolder, differences, identity
-from jaxformer.training.sources import check_same_shapes, is_run, read_architecture, read_model
 
 
 def load(source: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedModel:

@@ -33,8 +33,8 @@ def command(
     start(None, training=True)
     from jaxformer.api.running import ablate, default_folder
     from jaxformer.cli.process import warn_of_idle_gpu
+    from jaxformer.distributed import cpu
     from jaxformer.reports.study import study_table
-    from jaxformer.training import cpu
 
     if not (distributed or coordinator):
         cpu.one_device_for_each_core()

@@ -32,7 +32,7 @@ def join(
     """Joins the hosts, if there are any, and says whether this is the one that reports."""
     import jax
 
-    from jaxformer.training import hosts
+    from jaxformer.distributed import hosts
 
     hosts.join(coordinator, processes, index, detect=distributed, timeout=timeout)
     if jax.distributed.is_initialized():

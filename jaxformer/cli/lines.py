@@ -55,7 +55,7 @@ def write(text: str) -> None:
 
 
 def _gather(encoding: str | None, size: int) -> Iterator[list[str]]:
-    from jaxformer.data.lines import read_lines
+    from jaxformer.data.readers.lines import read_lines
 
     lines: list[str] = []
     try:

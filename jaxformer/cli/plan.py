@@ -24,7 +24,7 @@ def command(
     use_offline_compiler(target)
     start(plugins)
     from jaxformer.api.resolve import without_data
-    from jaxformer.training.plan import plan
+    from jaxformer.planning.tpu_plan import plan
 
     found = plan(*without_data(config, overrides or ()), target)
     if as_json:

@@ -16,9 +16,9 @@ def command(
     if run is not None:
         corpus = prepare(run.task, run.data, run.length)
     else:  # The tokenizer and the length are those of another model.
-        from jaxformer.training.job import make_job
+        from jaxformer.training.prepared_run import prepare_run
 
-        corpus = make_job(settings).task.corpus
+        corpus = prepare_run(settings).task.corpus
     summary = corpus.summary()
     if as_json:
         print_json(summary)

@@ -39,7 +39,7 @@ def configure(training: bool) -> None:
         # With no TPU attached, libtpu would ask a cloud's metadata server where one is.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     if training:
-        from jaxformer.training import cpu
+        from jaxformer.distributed import cpu
 
         cpu.keep_freed_memory()
 

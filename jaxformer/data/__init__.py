@@ -3,7 +3,7 @@
 from jaxformer.data.batches import Batch, Rows
 from jaxformer.data.cache import cache_dir
 from jaxformer.data.corpus import Corpus, Split, prepare
-from jaxformer.data.lines import read_lines
-from jaxformer.data.tokenizer import Tokenizer
+from jaxformer.data.readers.lines import read_lines
+from jaxformer.data.tokenizers.tokenizer import Tokenizer
 
 __all__ = ["Batch", "Corpus", "Rows", "Split", "Tokenizer", "cache_dir", "prepare", "read_lines"]

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxformer.config import DataConfig
-from jaxformer.data import cache, vocabulary
+from jaxformer.data import cache
 from jaxformer.data.documents import Documents
 from jaxformer.data.examples import Labelled, Pairs
-from jaxformer.data.notes import count, listing
 from jaxformer.data.overlap import find_overlap
-from jaxformer.data.parts import Part, Selection, Span
 from jaxformer.data.sources import SPLITS, read_splits
-from jaxformer.data.tokenizer import Tokenizer
+from jaxformer.data.splits import Part, Selection, Span
+from jaxformer.data.tokenizers import vocabulary
+from jaxformer.data.tokenizers.tokenizer import Tokenizer
+from jaxformer.data.warnings import count, listing
 from jaxformer.errors import InputError
 
 Split = Documents | Labelled | Pairs

@@ -13,10 +13,10 @@ import tokenizers
 
 from jaxformer.data import cache
 from jaxformer.data.batches import Batch, Rows, TrainBatches, epoch_random, own_rows, shapes_of
-from jaxformer.data.encoding import Encoder, template
-from jaxformer.data.parts import Span
+from jaxformer.data.splits import Span
 from jaxformer.data.texts import LARGE
-from jaxformer.data.tokenizer import Tokenizer
+from jaxformer.data.tokenizers.bulk_encode import BulkEncoder, template
+from jaxformer.data.tokenizers.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Documents:
 def _tokenise(span: Span, tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
     if span.stop - span.start > LARGE:
         logger.info("Tokenising %d MB; later runs reuse the result", (span.stop - span.start) >> 20)
-    encoder = Encoder(tokenizer)
+    encoder = BulkEncoder(tokenizer)
     opening = np.array(template(tokenizer)[0], encoder.dtype)
     ends_in_eos = span.texts.records > 1 and tokenizer.eos_id is not None
     closing = np.array([tokenizer.eos_id] if ends_in_eos else [], encoder.dtype)

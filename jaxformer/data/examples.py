@@ -14,11 +14,11 @@ import numpy as np
 
 from jaxformer.data import batches, cache
 from jaxformer.data.batches import Batch, Rows, TrainBatches
-from jaxformer.data.encoding import Encoder, template
-from jaxformer.data.notes import count, listing
-from jaxformer.data.parts import Selection
+from jaxformer.data.splits import Selection
 from jaxformer.data.texts import LARGE
-from jaxformer.data.tokenizer import Tokenizer
+from jaxformer.data.tokenizers.bulk_encode import BulkEncoder, template
+from jaxformer.data.tokenizers.tokenizer import Tokenizer
+from jaxformer.data.warnings import count, listing
 from jaxformer.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -237,7 +237,7 @@ def _tokenise(
 ) -> dict[str, Any]:
     if part.texts.characters * len(part.indices) > LARGE * part.texts.records:
         logger.info("Tokenising %s; later runs reuse the result", count(len(part.indices), "row"))
-    encoder = Encoder(tokenizer)
+    encoder = BulkEncoder(tokenizer)
     for c, prefix in enumerate(prefixes):
         with contextlib.ExitStack() as stack:
             out = stack.enter_context((folder / f"{c}.ids").open("wb"))

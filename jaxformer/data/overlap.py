@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 
 from jaxformer.data import cache
-from jaxformer.data.notes import count
-from jaxformer.data.parts import Part, Selection, Span
+from jaxformer.data.splits import Part, Selection, Span
+from jaxformer.data.warnings import count
 
 # Shorter lines of running text, such as headings, repeat by chance.
 _LONG_LINE = 40

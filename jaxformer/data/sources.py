@@ -7,9 +7,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from jaxformer.config import DataConfig
-from jaxformer.data import named, parts, readers
-from jaxformer.data.notes import Notes, count
+from jaxformer.data import splits
+from jaxformer.data.datasets import named
+from jaxformer.data.readers import records
 from jaxformer.data.texts import Texts, read_texts
+from jaxformer.data.warnings import Notes, count
 from jaxformer.errors import InputError
 
 SPLITS = ("train", "valid", "test")
@@ -26,7 +28,7 @@ class _Source:
 
 def read_splits(
     task: str, config: DataConfig, wanted: Collection[str]
-) -> tuple[dict[str, parts.Part], dict[str, list[str]]]:
+) -> tuple[dict[str, splits.Part], dict[str, list[str]]]:
     """The text of each wanted split that exists, and the notes from reading it."""
     sources = _sources(task, config)
     if "train" not in sources and ("train" in wanted or not sources.keys() & set(wanted)):
@@ -35,7 +37,7 @@ def read_splits(
             f"file, folder or glob, or one of: {', '.join(_names(task))}."
         )
     carved = [source for source in sources.values() if source.carved]
-    found: dict[str, parts.Part] = {}
+    found: dict[str, splits.Part] = {}
     notes: dict[str, list[str]] = {}
     read: dict[_Source, Texts] = {}
     for split, source in sources.items():
@@ -46,13 +48,13 @@ def read_splits(
             read[source] = _read(task, source, config, f"data.{split}", notes[split])
         texts = read[source]
         if source.carved or (split == "train" and source in carved):
-            found[split] = parts.carve(task, texts, config.valid_fraction)[source.carved]
+            found[split] = splits.carve(task, texts, config.valid_fraction)[source.carved]
         else:
-            found[split] = parts.whole(task, texts)
-        capped = round(config.valid_fraction * texts.records) > parts.MOST_VALID_PAIRS
+            found[split] = splits.whole(task, texts)
+        capped = round(config.valid_fraction * texts.records) > splits.MOST_VALID_PAIRS
         if source.carved and task == "translation" and capped:
             notes[split].append(
-                f"held out {parts.MOST_VALID_PAIRS:,} pairs, the most that data.valid_fraction "
+                f"held out {splits.MOST_VALID_PAIRS:,} pairs, the most that data.valid_fraction "
                 "takes. For more, set data.valid."
             )
     return found, notes
@@ -105,7 +107,7 @@ def _read(task: str, source: _Source, config: DataConfig, key: str, said: list[s
         groups, config = [named.fetch(*source.data_set)], DataConfig(documents=config.documents)
     else:
         only_tables = task != "lm" and len(source.patterns) == 1
-        sides = [readers.find_files(pattern, only_tables, notes) for pattern in source.patterns]
+        sides = [records.find_files(pattern, only_tables, notes) for pattern in source.patterns]
         for pattern, files in zip(source.patterns, sides, strict=True):
             if not files:
                 raise InputError(_not_found(task, key, pattern))

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from jaxformer.config import DataConfig
-from jaxformer.data import cache, readers, tables
-from jaxformer.data.lines import BLOCK
-from jaxformer.data.notes import SHOWN, Notes, count, listing, places
+from jaxformer.data import cache
+from jaxformer.data.readers import records, tables
+from jaxformer.data.readers.lines import BLOCK
+from jaxformer.data.warnings import SHOWN, Notes, count, listing, places
 from jaxformer.errors import InputError
 
 ROLES = {"lm": ["text"], "classification": ["text", "label"], "translation": ["source", "target"]}
@@ -110,11 +111,11 @@ def _pieces(
 ) -> Iterator[_Piece]:
     for file, (path, *other) in enumerate(groups):
         if task == "lm":
-            for text, opens in readers.read_documents(path, config, notes):
+            for text, opens in records.read_documents(path, config, notes):
                 yield [text], (file, 0) if opens else None
             continue
         if other:
-            rows = readers.read_parallel(path, other[0], config, notes)
+            rows = records.read_parallel(path, other[0], config, notes)
         else:
             rows = tables.read_table(path, ROLES[task], config, notes)
         for line, texts in rows:

@@ -2,7 +2,7 @@
 
 from jaxformer.decoding.beam import Beams, beam_search
 from jaxformer.decoding.decoder import Decoder, Hypothesis
-from jaxformer.decoding.sampling import Generation, generate
+from jaxformer.decoding.generation import Generation, generate
 from jaxformer.decoding.text import translate_texts
 
 __all__ = [

@@ -10,7 +10,7 @@ from flax import struct
 
 from jaxformer.decoding import arguments
 from jaxformer.decoding.arguments import Generative
-from jaxformer.decoding.rules import EMPTY, Rules, make_rules
+from jaxformer.decoding.logits_processors import EMPTY, LogitsProcessors, make_processors
 from jaxformer.decoding.steps import Prompts, extend, prefill, replicated
 from jaxformer.decoding.weights import per_layer
 from jaxformer.errors import InputError
@@ -56,7 +56,7 @@ def beam_search(
     steps = arguments.count("max_new_tokens", max_new_tokens)
     penalty = check_beams(beam_size, n_best, length_penalty)
     tokens, mask, start = arguments.check_inputs(model, tokens, mask, start_ids, steps)
-    rules = make_rules(
+    rules = make_processors(
         arguments.output_size(model),
         stop_ids=stop_ids,
         banned_ids=banned_ids,
@@ -100,7 +100,7 @@ def search(
     model: Generative,
     variables: Any,
     prompts: Prompts,
-    rules: Rules,
+    rules: LogitsProcessors,
     length_penalty: Any,
     beams: int,
     steps: int,
@@ -142,7 +142,12 @@ def search(
 
 
 def _grow(
-    state: _State, logits: jax.Array, *, rules: Rules, limit: jax.Array, length_penalty: Any
+    state: _State,
+    logits: jax.Array,
+    *,
+    rules: LogitsProcessors,
+    limit: jax.Array,
+    length_penalty: Any,
 ) -> _State:
     """Extends every beam by every id, and keeps the best. logits: [batch * beams, vocab]."""
     batch, beams, slots = state.history.shape

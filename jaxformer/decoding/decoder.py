@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxformer.decoding import arguments, beam, products, sampling
+from jaxformer.decoding import arguments, beam, generation
 from jaxformer.decoding.arguments import Generative
 from jaxformer.decoding.batches import batches, bucket, column, pad
-from jaxformer.decoding.rules import EMPTY, make_rules
+from jaxformer.decoding.logits_processors import EMPTY, make_processors
 from jaxformer.decoding.sampler import Sampler, make_sampler
 from jaxformer.decoding.steps import Prompts
 from jaxformer.decoding.weights import prepare, transpose_large
 from jaxformer.errors import InputError, RunError
 from jaxformer.models import Seq2Seq, init_cache
+from jaxformer.nn import cpu_matmul
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ NEW_TOKENS = 128
 # A batch is made smaller when its cache would be larger than this.
 CACHE_BYTES = 1 << 30
 
-_begin = jax.jit(sampling.begin, static_argnames=("model", "steps"))
-_advance = jax.jit(sampling.advance, static_argnames="model", donate_argnames="state")
+_begin = jax.jit(generation.begin, static_argnames=("model", "steps"))
+_advance = jax.jit(generation.advance, static_argnames="model", donate_argnames="state")
 
 
 class Hypothesis(NamedTuple):
@@ -77,7 +78,7 @@ class Decoder:
         """New ids for each prompt. When a language model's context fills, its later half stays."""
         start, limits = self._check(prompts, start_ids, max_new_tokens)
         sampler = _sampler(seed, temperature, top_k, top_p)
-        checked = make_rules(self.vocab_size, **rules)
+        checked = make_processors(self.vocab_size, **rules)
         outputs: list[list[int]] = [[] for _ in prompts]
         windows = {i: list(prompt) for i, prompt in enumerate(prompts)}
         while windows:
@@ -90,7 +91,7 @@ class Decoder:
                 own = _numbered(sampler, numbers, [len(outputs[i]) for i in numbers], batch)
                 weights = self._weights(len(batch.tokens))
                 found = jax.device_get(
-                    sampling.sample(self.model, weights, batch, checked, own, steps)
+                    generation.sample(self.model, weights, batch, checked, own, steps)
                 )
                 for row, i in enumerate(numbers):
                     length, finished = found.lengths[row], found.finished[row]
@@ -119,7 +120,7 @@ class Decoder:
         """The ids that `generate` gives for this one prompt, each as soon as it is known."""
         start, (limit,) = self._check([prompt], start_ids, max_new_tokens)
         sampler = _sampler(seed, temperature, top_k, top_p)
-        checked = make_rules(self.vocab_size, **rules)
+        checked = make_processors(self.vocab_size, **rules)
 
         def tokens() -> Iterator[int]:
             window, made, stops = list(prompt), 0, set(checked.stop_ids.tolist())
@@ -157,7 +158,7 @@ class Decoder:
         """Each prompt's `n_best` hypotheses, best first. A `beam_size` of 1 is greedy."""
         penalty = beam.check_beams(beam_size, n_best, length_penalty)
         start, limits = self._check(prompts, start_ids, max_new_tokens)
-        checked = make_rules(self.vocab_size, **rules)
+        checked = make_processors(self.vocab_size, **rules)
         rooms = [self._room(*pair) for pair in zip(prompts, limits, strict=True)]
         if max_new_tokens is not None and rooms != limits:
             raise InputError(
@@ -182,7 +183,7 @@ class Decoder:
         return results
 
     def _weights(self, rows: int) -> Any:
-        return self._transposed if rows > 1 and products.applies(self.model) else self.variables
+        return self._transposed if rows > 1 and cpu_matmul.applies(self.model) else self.variables
 
     @functools.cached_property
     def _transposed(self) -> Any:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxformer.decoding.arguments import Generative
-from jaxformer.decoding.products import fast_products
-from jaxformer.decoding.rules import EMPTY
+from jaxformer.decoding.logits_processors import EMPTY
 from jaxformer.models import init_cache
 from jaxformer.nn import Cache, constrain
+from jaxformer.nn.cpu_matmul import fast_products
 
 
 @struct.dataclass

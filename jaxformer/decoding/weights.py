@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 
 from jaxformer.config.registry import plugin_hashes
-from jaxformer.decoding import products
 from jaxformer.decoding.arguments import Generative
 from jaxformer.errors import InputError
+from jaxformer.nn import cpu_matmul
 from jaxformer.nn.block import compute_dtype
 from jaxformer.nn.stack import unstack
 
@@ -54,10 +54,10 @@ def transpose_large(model: Generative, variables: Any) -> Any:
         return variables
 
     def turn(node: Any) -> Any:
-        if not _has_kernel(node) or node["kernel"].size < products.LARGE:
+        if not _has_kernel(node) or node["kernel"].size < cpu_matmul.LARGE:
             return node
         others = {name: value for name, value in node.items() if name != "kernel"}
-        return {**others, products.TRANSPOSED: node["kernel"].T}
+        return {**others, cpu_matmul.TRANSPOSED: node["kernel"].T}
 
     return {"params": {**params, **jax.tree.map(turn, turned, is_leaf=_has_kernel)}}
 

@@ -12,8 +12,9 @@ import numpy as np
 from flax import traverse_util
 
 from jaxformer.config import ModelConfig, RuntimeConfig
-from jaxformer.data import Tokenizer, marian, tokenizer_files
+from jaxformer.data import Tokenizer
 from jaxformer.data.hub_files import resolve
+from jaxformer.data.tokenizers import marian, tokenizer_files
 from jaxformer.errors import InputError
 from jaxformer.hub.architecture import Labels, build, find_config, find_family
 from jaxformer.hub.checkpoint import Checkpoint, Source, fetch_weights, read_json

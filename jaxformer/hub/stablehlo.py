@@ -16,9 +16,9 @@ import safetensors.numpy
 
 from jaxformer.config import FORMAT_VERSION, DecodingConfig
 from jaxformer.data import Tokenizer
-from jaxformer.decoding import arguments, beam, sampling, text
+from jaxformer.decoding import arguments, beam, generation, text
 from jaxformer.decoding.decoder import NEW_TOKENS, translation_limit
-from jaxformer.decoding.rules import make_rules
+from jaxformer.decoding.logits_processors import make_processors
 from jaxformer.decoding.sampler import Sampler
 from jaxformer.decoding.steps import Prompts
 from jaxformer.decoding.weights import per_layer
@@ -63,7 +63,7 @@ It returns a dict: {results}.
 """
 
 # A program takes the variables, tokens, mask and options.
-Program = Callable[[Any, jax.Array, jax.Array, dict[str, Any]], dict[str, jax.Array]]
+CompiledStep = Callable[[Any, jax.Array, jax.Array, dict[str, Any]], dict[str, jax.Array]]
 
 
 def export_stablehlo(
@@ -135,7 +135,7 @@ def export_stablehlo(
     _write(folder, exported.serialize(), weights, tokenizer, settings)
 
 
-def _classifier(model: Classifier, labels: Sequence[str] | None) -> tuple[Program, Any, Any]:
+def _classifier(model: Classifier, labels: Sequence[str] | None) -> tuple[CompiledStep, Any, Any]:
     names = list(map(str, range(model.num_classes) if labels is None else labels))
     if len(names) != model.num_classes:
         raise InputError(f"The model has {model.num_classes} classes, but {len(names)} labels.")
@@ -149,7 +149,7 @@ def _classifier(model: Classifier, labels: Sequence[str] | None) -> tuple[Progra
 
 def _decoder(
     model: LanguageModel | Seq2Seq, tokenizer: Tokenizer, new: Any, beams: Any, penalty: float
-) -> tuple[Program, Any, Any]:
+) -> tuple[CompiledStep, Any, Any]:
     translates, config = isinstance(model, Seq2Seq), model.config
     if beams is None:
         beams = DecodingConfig().beam_size if translates else 1
@@ -169,14 +169,16 @@ def _decoder(
             given = lengths if start is None else len(start)
             limit = jnp.minimum(limit, config.max_len - given + 1)
         prompts = Prompts(tokens, mask, start, limit)
-        rules = make_rules(arguments.output_size(model), **ids, **{n: options[n] for n in _RULES})
+        rules = make_processors(
+            arguments.output_size(model), **ids, **{n: options[n] for n in _RULES}
+        )
         if searches:
             found = beam.search(
                 model, variables, prompts, rules, options["length_penalty"], beams, steps
             )
             return {name: x[:, 0] for name, x in found._asdict().items()}
         sampler = Sampler(*(options[name] for name in _SAMPLING))
-        return sampling.sample(model, variables, prompts, rules, sampler, steps)._asdict()
+        return generation.sample(model, variables, prompts, rules, sampler, steps)._asdict()
 
     options = _RULES | ({"length_penalty": checked_penalty} if searches else _SAMPLING)
     task = "translate" if translates else "generate"

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig, RuntimeConfig
 from jaxformer.errors import InputError
-from jaxformer.models.ends import Head, embed, token_table
+from jaxformer.models.embedding import embed, token_table
+from jaxformer.models.head import Head
 from jaxformer.nn import Embedding, Linear, Stack
 from jaxformer.nn.dropout import maybe_dropout
 from jaxformer.nn.linear import embedding_std

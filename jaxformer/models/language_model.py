@@ -6,7 +6,8 @@ import flax.linen as nn
 import jax
 
 from jaxformer.config import ModelConfig, RuntimeConfig
-from jaxformer.models.ends import Head, embed, token_table
+from jaxformer.models.embedding import embed, token_table
+from jaxformer.models.head import Head
 from jaxformer.nn import Cache, Stack
 
 

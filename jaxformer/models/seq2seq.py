@@ -7,7 +7,8 @@ import jax
 
 from jaxformer.config import ModelConfig, RuntimeConfig
 from jaxformer.errors import InputError
-from jaxformer.models.ends import Head, embed, token_table
+from jaxformer.models.embedding import embed, token_table
+from jaxformer.models.head import Head
 from jaxformer.nn import Cache, Stack
 
 

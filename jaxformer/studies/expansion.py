@@ -11,13 +11,13 @@ from jaxformer.config import Settings
 from jaxformer.config.files import merge
 from jaxformer.config.study import StudyConfig
 from jaxformer.data.cache import digest
+from jaxformer.distributed.mesh import build_mesh
 from jaxformer.errors import InputError, suggest
-from jaxformer.training.folder import chosen
-from jaxformer.training.job import Job, make_job
+from jaxformer.planning.memory import runs_that_fit
+from jaxformer.runs.folder import chosen
+from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.loop import preflight
-from jaxformer.training.memory import runs_that_fit
-from jaxformer.training.mesh import build_mesh
-from jaxformer.training.program import Program
+from jaxformer.training.prepared_run import PreparedRun, prepare_run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Variant:
 
     name: str
     changes: Settings
-    job: Job
-    programs: list[Program]
+    job: PreparedRun
+    programs: list[CompiledStep]
 
-    def run_path(self, job: Job) -> str:
+    def run_path(self, job: PreparedRun) -> str:
         """Where a run lives. All that decides its result, but for the seed, is in the hash."""
         config = job.config
         # A single run may change these when it resumes, but a table must not mix them.
@@ -49,14 +49,14 @@ def expand(base: Settings, changes: dict[str, Settings]) -> list[Variant]:
     variants = []
     for index, (name, change) in enumerate(changes.items()):
         try:
-            job = make_job(merge(base, change))
+            job = prepare_run(merge(base, change))
             meshes = _meshes(job)
-            first = Program(job.config, job.task.model, meshes[index % len(meshes)])
+            first = CompiledStep(job.config, job.task.model, meshes[index % len(meshes)])
             meshes = meshes[: runs_that_fit(first)]
             # A step is compiled for its devices, so a variant stays on as few as will fill them.
             own = meshes[index :: len(changes)] or [meshes[index % len(meshes)]]
             programs = [
-                first if mesh == first.mesh else Program(job.config, job.task.model, mesh)
+                first if mesh == first.mesh else CompiledStep(job.config, job.task.model, mesh)
                 for mesh in own
             ]
             preflight(job, programs[0])
@@ -106,7 +106,7 @@ def choose_metric(study: StudyConfig, variants: list[Variant]) -> str:
     return metric
 
 
-def _meshes(job: Job) -> list[Mesh]:
+def _meshes(job: PreparedRun) -> list[Mesh]:
     """As many copies of the run's mesh as the devices make. Several hosts share a single one."""
     layout, devices = job.config.mesh, jax.devices()
     size = (layout.data or 1) * layout.fsdp * layout.tensor

@@ -10,12 +10,12 @@ from jaxformer.config.files import check_format
 from jaxformer.config.registry import SOURCE_OF
 from jaxformer.config.study import StudyConfig
 from jaxformer.errors import InputError
-from jaxformer.training import files
-from jaxformer.training.folder import differences
-from jaxformer.training.job import Job
+from jaxformer.runs import files
+from jaxformer.runs.folder import differences
+from jaxformer.training.prepared_run import PreparedRun
 
 
-def base_identity(base: Job) -> Settings:
+def base_identity(base: PreparedRun) -> Settings:
     """Seeds, variants and plugins may come and go. The base run and its data may not."""
     fixed = {k: v for k, v in base.identity.items() if k != "seed" and SOURCE_OF not in k}
     return fixed | {"train.steps": base.config.train.steps}

@@ -13,14 +13,14 @@ import jax
 from etils import epath
 
 from jaxformer.errors import InputError, RunError
+from jaxformer.runs.folder import RunFolder
 from jaxformer.studies.expansion import Variant
-from jaxformer.training.folder import RunFolder
-from jaxformer.training.job import Job
+from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.loop import fit
-from jaxformer.training.program import Program
+from jaxformer.training.prepared_run import PreparedRun
 from jaxformer.training.progress import Display
-from jaxformer.training.run import Run
-from jaxformer.training.sitting import finished_result
+from jaxformer.training.resume import finished_result
+from jaxformer.training.trainer import Run
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ class Runner:
     describe: Callable[[dict[str, Any]], str]
     batch_seeds: bool | None
 
-    def run_folder(self, variant: Variant, job: Job) -> RunFolder:
+    def run_folder(self, variant: Variant, job: PreparedRun) -> RunFolder:
         """The folder of one of a variant's runs."""
         return RunFolder(self.folder / variant.run_path(job))
 
-    def complete(self, wanted: list[tuple[Variant, list[Job]]]) -> None:
+    def complete(self, wanted: list[tuple[Variant, list[PreparedRun]]]) -> None:
         """Returns once each of these runs has a result."""
         queues = collections.defaultdict(list)
         for variant, jobs in wanted:
@@ -67,7 +67,7 @@ class Runner:
                 self.stop.set()  # The others save and stop too.
                 raise
 
-    def _is_done(self, variant: Variant, job: Job) -> bool:
+    def _is_done(self, variant: Variant, job: PreparedRun) -> bool:
         folder = self.run_folder(variant, job)
         if folder.holds_run() and folder.manifest().replanned:
             raise InputError(
@@ -76,13 +76,13 @@ class Runner:
             )
         return finished_result(folder, job) is not None
 
-    def _work(self, queue: list[tuple[Variant, Program, list[Job]]]) -> None:
+    def _work(self, queue: list[tuple[Variant, CompiledStep, list[PreparedRun]]]) -> None:
         for variant, program, jobs in queue:
             together = len(jobs) > 1 and self._batches_seeds(program, jobs)
             for group in [jobs] if together else [[job] for job in jobs]:
                 self._train(variant, program, group)
 
-    def _train(self, variant: Variant, program: Program, jobs: list[Job]) -> None:
+    def _train(self, variant: Variant, program: CompiledStep, jobs: list[PreparedRun]) -> None:
         if self.stop.is_set() and jax.process_count() == 1:
             raise RunError("Interrupted. Run the same command again to resume.")
         runs = []
@@ -96,7 +96,7 @@ class Runner:
             self._done += 1
             logger.info("[%d/%d] %s: %s", self._done, self._total, run.name, self.describe(result))
 
-    def _batches_seeds(self, program: Program, jobs: list[Job]) -> bool:
+    def _batches_seeds(self, program: CompiledStep, jobs: list[PreparedRun]) -> bool:
         # Only a language model's batches have one shape, whatever the seed.
         possible = jobs[0].config.task == "lm" and program.mesh.size == 1
         if self.batch_seeds is not None or not possible:
@@ -107,11 +107,13 @@ class Runner:
         return together < 0.9 * apart
 
 
-def time_seeds(program: Program, jobs: list[Job], steps: int = 10) -> tuple[float, float]:
+def time_seeds(
+    program: CompiledStep, jobs: list[PreparedRun], steps: int = 10
+) -> tuple[float, float]:
     """Seconds for one step of every job: one after another, and together under `vmap`."""
     split = jobs[0].task.corpus.splits["train"]
     batch = split.train_batches(batch_size=jobs[0].config.train.batch_size, seed=0).batch(0)
-    batches = [program.feeder.put(batch)] * len(jobs)
+    batches = [program.sharder.put(batch)] * len(jobs)
 
     def apart(states: list[Any], batches: list[Any]) -> list[Any]:
         return list(map(program.step, states, batches))

@@ -11,17 +11,18 @@ from jaxformer.analysis.checks import quick_check
 from jaxformer.analysis.costs import flops_per_token, kv_cache_bytes
 from jaxformer.config import Settings
 from jaxformer.config.study import TUNING_SEED, StudyConfig
+from jaxformer.distributed import hosts
+from jaxformer.runs import files
+from jaxformer.runs.metrics import read_rows
+from jaxformer.runs.results import environment
 from jaxformer.studies.expansion import Variant, choose_metric, expand
 from jaxformer.studies.folder import base_identity, check_same_study, write_reports, write_study
 from jaxformer.studies.runner import Runner
 from jaxformer.studies.summary import VariantRuns, best_rate, summarise
-from jaxformer.training import files, hosts
-from jaxformer.training.job import Job, make_job
 from jaxformer.training.loop import preflight
-from jaxformer.training.metrics import read_rows
+from jaxformer.training.prepared_run import PreparedRun, prepare_run
 from jaxformer.training.progress import Display
-from jaxformer.training.results import environment
-from jaxformer.training.stopping import stop_requests
+from jaxformer.training.signals import stop_requests
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def run_study(
     baseline = variants[0].job
     metric, seeds = choose_metric(study, variants), study.seed_list(baseline.config.seed)
     higher_is_better = baseline.task.metrics[metric]
-    identity = base_identity(make_job(base) if variants[0].changes else baseline)
+    identity = base_identity(prepare_run(base) if variants[0].changes else baseline)
     notes = list(dict.fromkeys(note for v in variants for note in v.job.task.corpus.notes))
 
     def describe(result: dict[str, Any]) -> str:
@@ -63,7 +64,7 @@ def run_study(
         display, stop = stack.enter_context(Display(progress)), stack.enter_context(stop_requests())
         runner = Runner(folder, display, stop, describe, study.batch_seeds)
         sweeps = _sweep(runner, variants, sorted(study.learning_rates or ()), metric)
-        jobs: dict[str, list[Job]] = {}
+        jobs: dict[str, list[PreparedRun]] = {}
         for variant in variants:
             rate: float | None = variant.job.config.optimizer.learning_rate
             if sweeps:

@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 from jaxformer.data.batches import Shapes
+from jaxformer.distributed import cpu
 from jaxformer.tasks import Task
-from jaxformer.training import cpu
-from jaxformer.training.program import Program
+from jaxformer.training.compiled_step import CompiledStep
 
 _CORES_FOR_A_COMPILATION = 2
 _STEPS_TO_MEET_EVERY_SHAPE = 100
 
 
 @contextlib.contextmanager
-def ahead(program: Program, task: Task, forms: list[Shapes], steps: int) -> Iterator[None]:
+def ahead(program: CompiledStep, task: Task, forms: list[Shapes], steps: int) -> Iterator[None]:
     """Leaves `program.step` compiled for each form of batch, where that saves time.
 
     steps: how many the run has left. JAX finds the result in its own cache.
@@ -44,9 +44,9 @@ def ahead(program: Program, task: Task, forms: list[Shapes], steps: int) -> Iter
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _chores(program: Program, task: Task) -> Iterator[Callable[[], object]]:
+def _chores(program: CompiledStep, task: Task) -> Iterator[Callable[[], object]]:
     """What the first checkpoint, the evaluation and the figures would otherwise stop for."""
     yield lambda: importlib.import_module("orbax.checkpoint")
     if "valid" in task.corpus.splits:
-        yield lambda: task.compile_loss(program.abstract_state.params, "valid", program.feeder)
+        yield lambda: task.compile_loss(program.abstract_state.params, "valid", program.sharder)
     yield lambda: importlib.import_module("jaxformer.reports.run_figures")

@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 
+from jaxformer.distributed import hosts
 from jaxformer.errors import RunError
 from jaxformer.nn.block import compute_dtype
 from jaxformer.nn.kernels import planned_kernel
-from jaxformer.training import hosts
-from jaxformer.training.job import Job
-from jaxformer.training.memory import check_fits
-from jaxformer.training.program import Program
-from jaxformer.training.run import Run
+from jaxformer.planning.memory import check_fits
+from jaxformer.training.compiled_step import CompiledStep
+from jaxformer.training.prepared_run import PreparedRun
+from jaxformer.training.trainer import Run
 
 
-def preflight(job: Job, program: Program) -> str:
+def preflight(job: PreparedRun, program: CompiledStep) -> str:
     """Raises if the job cannot run, without compiling. Returns a line on how it will run."""
     config, mesh, train = job.config, program.mesh, job.config.train
     batches = job.task.corpus.splits["train"].train_batches(

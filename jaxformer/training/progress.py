@@ -8,7 +8,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from jaxformer.training import hosts
+from jaxformer.distributed import hosts
 
 _LINE_SECONDS = 15
 

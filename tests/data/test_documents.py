@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from jaxformer.config import DataConfig
-from jaxformer.data import Tokenizer, lines, parts, prepare, texts
+from jaxformer.data import Tokenizer, prepare, splits, texts
+from jaxformer.data.readers import lines
 from jaxformer.errors import InputError
 
 # Every character differs, so a token tells its own position.
@@ -20,7 +21,7 @@ def documents(corpus):
 
 @pytest.fixture(params=[5, 1 << 20])
 def any_block_size(request, monkeypatch):
-    for module in (lines, texts, parts):
+    for module in (lines, texts, splits):
         monkeypatch.setattr(module, "BLOCK", request.param)
 
 

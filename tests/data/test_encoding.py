@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from jaxformer.data import Tokenizer, encoding, shortcuts
+from jaxformer.data import Tokenizer
+from jaxformer.data.tokenizers import bulk_encode, fast_encode
 
 WORDS = ["the", "cat's", "ΟΔΟΣ", "İz", "Straße", "12", "😀", "猫", "</s>", "...", "\0"]
 GAPS = [" ", " ", " ", "  ", "\n", "\n\n   ", "\t", "", "\x1c", "\xa0", "\x85 ", "\u180e", "\u3000"]
@@ -17,7 +18,7 @@ def prose(words, gaps=GAPS, seed=0):
 
 def in_pieces(tokenizer, text):
     pieces = [(text[i : i + 777], i + 777 >= len(text)) for i in range(0, len(text), 777)]
-    chunks, ends = zip(*encoding.Encoder(tokenizer).documents(pieces), strict=True)
+    chunks, ends = zip(*bulk_encode.BulkEncoder(tokenizer).documents(pieces), strict=True)
     assert len(chunks) > 5 and ends[-1] and sum(ends) == 1
     return np.concatenate(chunks).tolist()
 
@@ -35,11 +36,11 @@ def sentencepiece_style():
 @pytest.mark.parametrize("lowercase", [False, True])
 @pytest.mark.parametrize("kind", ["char", "byte", "bpe"])
 def test_the_shortcuts_equal_the_library(kind, lowercase, monkeypatch):
-    monkeypatch.setattr(encoding, "PIECE", 600)
-    monkeypatch.setattr(encoding, "BATCH", 3000)
-    monkeypatch.setattr(shortcuts, "REMEMBERED", 1000)
+    monkeypatch.setattr(bulk_encode, "PIECE", 600)
+    monkeypatch.setattr(bulk_encode, "BATCH", 3000)
+    monkeypatch.setattr(fast_encode, "REMEMBERED", 1000)
     tokenizer = Tokenizer.train(kind, [prose(2000)], lowercase=lowercase)
-    assert encoding.Encoder(tokenizer).kind == kind
+    assert bulk_encode.BulkEncoder(tokenizer).kind == kind
     text = prose(2000, seed=1) + "".join(map(chr, range(0x600))) + "PLAIN Text " * 200
     assert in_pieces(tokenizer, text) == tokenizer.encode(text)
 
@@ -47,8 +48,8 @@ def test_the_shortcuts_equal_the_library(kind, lowercase, monkeypatch):
 @pytest.mark.parametrize("gaps", [GAPS, [""]], ids=["words", "no-spaces"])
 @pytest.mark.parametrize("style", ["ours", "sentencepiece"])
 def test_a_long_document_gets_the_ids_of_the_whole_text(style, gaps, monkeypatch):
-    monkeypatch.setattr(encoding, "PIECE", 600)
-    monkeypatch.setattr(encoding, "BATCH", 3000)
+    monkeypatch.setattr(bulk_encode, "PIECE", 600)
+    monkeypatch.setattr(bulk_encode, "BATCH", 3000)
     if style == "ours":
         tokenizer = Tokenizer.train("bpe", [prose(500)], vocab_size=330)
     else:

@@ -3,7 +3,8 @@ import io
 
 import pytest
 
-from jaxformer.data import lines, read_lines
+from jaxformer.data import read_lines
+from jaxformer.data.readers import lines
 from jaxformer.errors import InputError
 
 

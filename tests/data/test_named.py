@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from jaxformer.config import DataConfig
-from jaxformer.data import named, prepare, toys
+from jaxformer.data import prepare
+from jaxformer.data.datasets import named, toys
 from jaxformer.errors import InputError
 
 PLAY = b"To be or not to be.\n" * 20

@@ -3,7 +3,8 @@ import json
 import pytest
 import tokenizers
 
-from jaxformer.data import Tokenizer, vocabulary
+from jaxformer.data import Tokenizer
+from jaxformer.data.tokenizers import vocabulary
 from jaxformer.errors import InputError
 
 TEXT = "The cat sat.\tDie Katze saß  hier 😀\n猫 </s> <pad> ▁ it's 12 . "
@@ -154,7 +155,7 @@ def test_marian_files_give_the_ids_of_transformers(tmp_path):
     import sentencepiece
     from transformers import MarianTokenizer
 
-    from jaxformer.data import toys
+    from jaxformer.data.datasets import toys
 
     pairs, tokens = toys.toy_translation()["valid"], ["</s>", "<unk>", ">>de<<"]
     for side, texts in zip(("source", "target"), zip(*pairs, strict=True), strict=True):
@@ -187,7 +188,8 @@ def test_marian_files_give_the_ids_of_transformers(tmp_path):
 def test_real_tokenizers_match_transformers(name, tmp_path):
     from transformers import AutoTokenizer
 
-    from jaxformer.data import encoding, toys
+    from jaxformer.data.datasets import toys
+    from jaxformer.data.tokenizers import bulk_encode
 
     ours, theirs = Tokenizer.load(name), AutoTokenizer.from_pretrained(name)
     ours.save(tmp_path)
@@ -198,10 +200,10 @@ def test_real_tokenizers_match_transformers(name, tmp_path):
     assert theirs.pad_token_id in (None, ours.pad_id)
     stream = ours.stream()
     assert "".join(map(stream.push, ids)) + stream.flush() == ours.decode(ids)
-    opening, closing = encoding.template(ours)
+    opening, closing = bulk_encode.template(ours)
     assert opening + ours.encode(TEXT, special=False) + closing == ids
     long = toys.python_docs()[:150_000]
-    chunks = [ids.tolist() for ids, _ in encoding.Encoder(ours).documents([(long, True)])]
+    chunks = [ids.tolist() for ids, _ in bulk_encode.BulkEncoder(ours).documents([(long, True)])]
     assert len(chunks) > 3
     assert [i for chunk in chunks for i in chunk] == ours.encode(long, special=False)
     if theirs.chat_template:

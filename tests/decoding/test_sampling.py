@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.decoding.rules import EMPTY, make_rules
+from jaxformer.decoding.logits_processors import EMPTY, make_processors
 from jaxformer.decoding.sampler import truncate
 
 TOKENS = np.array([[3, 4, 5, 6], [7, 8, 0, 0], [0, 9, 10, 11]])
@@ -113,7 +113,7 @@ def test_truncation_matches_sorting():
 )
 def test_rules_by_hand(settings, expected):
     history = np.array([[EMPTY, 1, 2, 1, 3, 2, 1, EMPTY]])
-    rules = make_rules(5, stop_ids=[4], **settings)
+    rules = make_processors(5, stop_ids=[4], **settings)
     logits = np.array([[4, 4, -4, 4, 4]], np.float32)
     assert jax.jit(type(rules).apply)(rules, logits, history, 7, 2).tolist() == [expected]
 

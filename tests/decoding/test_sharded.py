@@ -8,7 +8,8 @@ PROGRAM = """
 import jax, numpy as np, jaxformer as jf
 from jax.sharding import AxisType, NamedSharding
 from jaxformer.decoding import Decoder
-from jaxformer.models import param_axes, param_shapes
+from jaxformer.models import param_axes
+from jaxformer.models import param_shapes
 from jaxformer.nn.axes import MESH_AXES, partition_spec
 
 mesh = jax.make_mesh((2, 2, 2), MESH_AXES, axis_types=(AxisType.Auto,) * 3)

@@ -11,9 +11,9 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.config.registry import BUILT_IN, load_plugin, registered
-from jaxformer.decoding import products
 from jaxformer.decoding.steps import Prompts, extend, prefill
 from jaxformer.decoding.weights import prepare, transpose_large
+from jaxformer.nn import cpu_matmul
 
 SWITCHES = {
     "position": BUILT_IN["position"],
@@ -92,15 +92,15 @@ def test_the_cases_reach_every_value_of_every_switch():
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("rows", [1, 3])
 def test_the_products_for_large_matrices_change_nothing(tied, rows, random_variables, monkeypatch):
-    monkeypatch.setattr(products, "LARGE", 1)
-    monkeypatch.setattr(products, "FEW_ROWS", 8)
+    monkeypatch.setattr(cpu_matmul, "LARGE", 1)
+    monkeypatch.setattr(cpu_matmul, "FEW_ROWS", 8)
     sizes = {"vocab_size": 11, "width": 12, "heads": 2, "layers": 1}
     model = jf.LanguageModel(jf.ModelConfig(**sizes, tie_embeddings=tied, logit_scale=0.5))
     variables = random_variables(model)
     prepared = prepare(model, variables)
     if rows > 1:
         prepared = transpose_large(model, prepared)
-        assert products.TRANSPOSED in prepared["params"]["decoder"]["blocks"][0]["ffn"]["up"]
+        assert cpu_matmul.TRANSPOSED in prepared["params"]["decoder"]["blocks"][0]["ffn"]["up"]
     assert_cached_matches(model, variables, prepared, MASK[-rows:])
 
 

@@ -6,8 +6,8 @@ import signal
 import sys
 from pathlib import Path
 
-from jaxformer.training.checkpoints import Checkpoints
-from jaxformer.training.run import Run
+from jaxformer.runs.checkpoints import Checkpoints
+from jaxformer.training.trainer import Run
 
 kind, _, number = os.environ.get("ACCIDENT", "").partition("@")
 advance, save = Run.advance, Checkpoints.save

@@ -13,7 +13,7 @@ import jaxformer as jf
 from jaxformer.config.registry import load_plugin
 from jaxformer.studies import runner
 from jaxformer.studies.expansion import expand
-from jaxformer.training.program import Program
+from jaxformer.training.compiled_step import CompiledStep
 
 PLUGINS = Path(__file__).parent.parent / "plugins"
 
@@ -42,13 +42,13 @@ def copy(done, tmp_path):
 @pytest.fixture
 def started(monkeypatch):
     """The (seed, rate) of each run that starts."""
-    calls, start = [], Program.start
+    calls, start = [], CompiledStep.start
 
     def noting(program, seed, rate, given):
         calls.append((seed, rate))
         return start(program, seed, rate, given)
 
-    monkeypatch.setattr(Program, "start", noting)
+    monkeypatch.setattr(CompiledStep, "start", noting)
     return calls
 
 
@@ -78,8 +78,10 @@ def test_only_a_new_seed_or_variant_is_run(copy, started):
 
 
 def test_a_sweep_compiles_once_and_chooses_on_its_own_seed(tiny, tmp_path, started, monkeypatch):
-    traces, step = [], Program._step
-    monkeypatch.setattr(Program, "_step", lambda *arguments: traces.append(1) or step(*arguments))
+    traces, step = [], CompiledStep._step
+    monkeypatch.setattr(
+        CompiledStep, "_step", lambda *arguments: traces.append(1) or step(*arguments)
+    )
     rates = [1e-5, 1e-2, 1e30]
     study = {"base": tiny(), "seeds": 2, "learning_rates": rates, "variants": {"full": {}}}
     (variant,) = jf.ablate(study, out=tmp_path)["variants"]
@@ -126,8 +128,10 @@ def test_an_edited_plugin_never_returns_the_old_result(study, copy, tmp_path, st
 
 
 def test_seeds_batched_under_vmap_give_the_same_table(study, done, tmp_path, monkeypatch):
-    batched, together = [], Program._step_together
-    monkeypatch.setattr(Program, "_step_together", lambda *a: batched.append(1) or together(*a))
+    batched, together = [], CompiledStep._step_together
+    monkeypatch.setattr(
+        CompiledStep, "_step_together", lambda *a: batched.append(1) or together(*a)
+    )
     results = jf.ablate(study | {"variants": {"full": {}}}, ["batch_seeds=true"], out=tmp_path)
     expected = json.loads((done / "results.json").read_text())["variants"][0]["values"]
     assert batched == [1]

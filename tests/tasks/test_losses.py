@@ -6,7 +6,7 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxformer as jf
-from jaxformer.models import ends, param_shapes
+from jaxformer.models import head, param_shapes
 from jaxformer.tasks import losses
 
 
@@ -65,7 +65,7 @@ def test_a_gpus_padded_and_rounded_head_serves_training_alone(tied, monkeypatch,
         return jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True)).lower(params, hidden)
 
     plain = lowered(train=True)
-    monkeypatch.setattr(ends, "platform", lambda: "gpu")
+    monkeypatch.setattr(head, "platform", lambda: "gpu")
     fast = lowered(train=True)
     assert "12x64xbf16" in fast.as_text()
     assert lowered(train=False).as_text() == plain.as_text()

@@ -11,46 +11,46 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxformer.config import MeshConfig
+from jaxformer.distributed.mesh import BatchSharder, build_mesh
 from jaxformer.tasks.classification import label_scores
 from jaxformer.tasks.lm import bigram_loss
 from jaxformer.tasks.translation import translation_scores
-from jaxformer.training.job import make_job
-from jaxformer.training.mesh import Feeder, build_mesh
+from jaxformer.training.prepared_run import prepare_run
 
 
 @pytest.fixture(scope="module")
-def feeder():
-    return Feeder(build_mesh(MeshConfig(), jax.devices()[:1]))
+def sharder():
+    return BatchSharder(build_mesh(MeshConfig(), jax.devices()[:1]))
 
 
 def test_a_language_model_is_scored_unsmoothed_on_every_character(
-    tiny, tmp_path, feeder, random_variables
+    tiny, tmp_path, sharder, random_variables
 ):
     text = "the cat likes tea.\nmy aunt sees Oslo.\n" * 2
     (tmp_path / "valid.txt").write_text(text)
     changes = {"data.valid": str(tmp_path / "valid.txt"), "train.label_smoothing": 0.3}
-    task = make_job(tiny(**changes)).task
+    task = prepare_run(tiny(**changes)).task
     variables, ids = random_variables(task.model), task.corpus.tokenizer.encode(text)
     nats = 0.0
     for start in range(0, len(ids) - 1, 32):
         window = np.array(ids[start : start + 33])
         logits = jax.jit(task.model.apply)(variables, window[None, :-1])[0]
         nats -= log_softmax(logits, -1)[np.arange(len(window) - 1), window[1:]].sum()
-    scores = task.evaluate(variables["params"], "valid", feeder)
+    scores = task.evaluate(variables["params"], "valid", sharder)
     assert scores["tokens"] == len(text) - 1
     assert scores["loss"] == pytest.approx(nats / (len(text) - 1), rel=1e-5)
     assert scores["bits_per_character"] == pytest.approx(scores["loss"] / math.log(2))
 
 
-def test_a_short_last_batch_and_an_unseen_label_count(tiny, tmp_path, feeder, random_variables):
+def test_a_short_last_batch_and_an_unseen_label_count(tiny, tmp_path, sharder, random_variables):
     (tmp_path / "train.csv").write_text("text,label\n" + "yes,a\nno,b\n" * 5)
     (tmp_path / "valid.csv").write_text("text,label\n" + "yes,a\n" * 8 + "no,b\nno,c\n")
     files = {f"data.{split}": str(tmp_path / f"{split}.csv") for split in ("train", "valid")}
     changes = {"train.batch_size": 4, "model.max_len": 256, "data.tokenizer": "char"}
-    task = make_job(tiny("classification", **files, **changes)).task
+    task = prepare_run(tiny("classification", **files, **changes)).task
     params = random_variables(task.model)["params"]
     params["head"] = {"kernel": np.zeros((16, 2), np.float32), "bias": np.log([0.75, 0.25])}
-    scores = task.evaluate(params, "valid", feeder)
+    scores = task.evaluate(params, "valid", sharder)
     assert (scores["accuracy"], scores["examples"]) == (0.8, 10)
     assert scores["loss"] == pytest.approx(-(8 * math.log(0.75) + math.log(0.25)) / 9)
     assert scores["confusion"] == {"a": {"a": 8}, "b": {"a": 1}, "c": {"a": 1}}

@@ -13,10 +13,10 @@ import pytest
 import jaxformer as jf
 from jaxformer.config import MeshConfig
 from jaxformer.config.registry import load_plugin
-from jaxformer.training import program as programs
-from jaxformer.training.job import make_job
-from jaxformer.training.memory import device_bytes
-from jaxformer.training.mesh import Feeder, build_mesh, distribute
+from jaxformer.distributed.mesh import BatchSharder, build_mesh, distribute
+from jaxformer.planning.memory import device_bytes
+from jaxformer.training import compiled_step as programs
+from jaxformer.training.prepared_run import prepare_run
 
 load_plugin(Path(__file__).parent.parent / "plugins" / "gated_attention.py")
 SMALL = {"model.width": 32, "model.heads": 8, "model.attention_dropout": 0.1}
@@ -33,18 +33,18 @@ def one_step(tiny, random_variables):
 
     @functools.cache
     def run(task, layout):
-        job = make_job(tiny(task, **SMALL, **VARIANTS[task], **{"train.batch_size": 16}))
+        job = prepare_run(tiny(task, **SMALL, **VARIANTS[task], **{"train.batch_size": 16}))
         axes = dict(zip(("data", "fsdp", "tensor"), layout, strict=True))
         mesh = build_mesh(MeshConfig(**axes), jax.devices()[: np.prod(layout)])
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(programs, "build_optimizer", lambda *settings: optax.sgd(1.0))
-            program = programs.Program(job.config, job.task.model, mesh)
+            program = programs.CompiledStep(job.config, job.task.model, mesh)
         before = jax.device_get(random_variables(job.task.model)["params"])
         batch = job.task.corpus.splits["train"].train_batches(batch_size=16, seed=0).batch(0)
         state = jf.TrainState(np.int32(0), np.uint32(0), before, optax.sgd(1.0).init({}))
         with jax.set_mesh(mesh):
             state = distribute(state, program.abstract_state)
-            state, metrics = jax.device_get(program.step(state, program.feeder.put(batch)))
+            state, metrics = jax.device_get(program.step(state, program.sharder.put(batch)))
         return metrics, jax.tree.leaves(jax.tree.map(np.subtract, before, state.params))
 
     return run
@@ -63,8 +63,8 @@ def test_every_layout_gives_the_single_device_loss_and_gradients(task, layout, o
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_fsdp_makes_an_eighth_of_the_state_on_each_device(optimizer, tiny):
-    job = make_job(tiny(**{"model.width": 256, "mesh.fsdp": 8, "optimizer.name": optimizer}))
-    program = programs.Program(job.config, job.task.model, build_mesh(job.config.mesh))
+    job = prepare_run(tiny(**{"model.width": 256, "mesh.fsdp": 8, "optimizer.name": optimizer}))
+    program = programs.CompiledStep(job.config, job.task.model, build_mesh(job.config.mesh))
     with jax.set_mesh(program.mesh):
         state = program.start(0, 1e-3, {})
     whole = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
@@ -78,8 +78,8 @@ def test_four_hosts_read_each_example_once():
         own = {d: everyone[d] for d in jax.devices()[2 * host : 2 * host + 2]}
         sharding = types.SimpleNamespace(addressable_devices_indices_map=lambda shape, own=own: own)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("jaxformer.training.mesh.NamedSharding", lambda *a, s=sharding: s)
-            rows.append(Feeder(mesh).rows(16).tolist())
+            patch.setattr("jaxformer.distributed.mesh.NamedSharding", lambda *a, s=sharding: s)
+            rows.append(BatchSharder(mesh).rows(16).tolist())
     assert rows == np.arange(16).reshape(4, 4).tolist()
 
 
@@ -110,13 +110,13 @@ def test_the_other_tasks_evaluate_on_a_mesh(task, tiny, tmp_path):
 
 
 def test_a_study_places_its_runs_on_different_devices(tiny, tmp_path, monkeypatch):
-    used, start = [], programs.Program.start
+    used, start = [], programs.CompiledStep.start
 
     def noting(program, *arguments):
         used.append(program.mesh.devices.item())
         return start(program, *arguments)
 
-    monkeypatch.setattr(programs.Program, "start", noting)
+    monkeypatch.setattr(programs.CompiledStep, "start", noting)
     study = {"base": tiny(), "seeds": 2, "variants": {"a": {}, "same": {}}}
     first, second = jf.ablate(study, out=tmp_path)["variants"]
     assert len(set(used)) == 4

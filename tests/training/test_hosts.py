@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import jaxformer as jf
-from jaxformer.training import hosts
+from jaxformer.distributed import hosts
 
 ACCIDENTS = Path(__file__).parent.parent / "plugins" / "accidents.py"
 

@@ -8,7 +8,7 @@ import pytest
 from jaxformer.api.resolve import without_data
 from jaxformer.config.slices import find_slice
 from jaxformer.models import count_params, param_shapes
-from jaxformer.training import compiler_output
+from jaxformer.planning import compiler_output
 
 SMALL = ["model.width=128", "model.heads=2", "model.layers=1", "model.max_len=128"]
 

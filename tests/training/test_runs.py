@@ -16,11 +16,12 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
 import jaxformer as jf
+from jaxformer.distributed import cpu
 from jaxformer.models import param_shapes
-from jaxformer.training import cpu, files
-from jaxformer.training.checkpoints import Checkpoints
-from jaxformer.training.program import Program
-from jaxformer.training.run import Run
+from jaxformer.runs import files
+from jaxformer.runs.checkpoints import Checkpoints
+from jaxformer.training.compiled_step import CompiledStep
+from jaxformer.training.trainer import Run
 
 
 @pytest.fixture(scope="module")
@@ -257,7 +258,7 @@ def test_the_model_is_the_mean_of_the_last_checkpoints_despite_an_interruption(t
     ],
 )
 def test_what_cannot_fit_is_refused_before_it_is_allocated(changes, tiny, tmp_path, monkeypatch):
-    monkeypatch.delattr(Program, "start")
+    monkeypatch.delattr(CompiledStep, "start")
     with pytest.raises(jf.InputError, match=r"needs at least [\d,.]+ GB"):
         jf.train(tiny(**changes), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()

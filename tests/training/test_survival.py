@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 import jaxformer as jf
-from jaxformer.training import files
-from jaxformer.training.checkpoints import saved_steps
+from jaxformer.runs import files
+from jaxformer.runs.checkpoints import saved_steps
 
 pytestmark = pytest.mark.slow
 ACCIDENTS = Path(__file__).parent.parent / "plugins" / "accidents.py"

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxformer.errors import InputError
 from jaxformer.nn.kernels import blockwise, cudnn, reference, splash
 from jaxformer.nn.kernels.choice import block_runtime, choose, planned_kernel, require
-from jaxformer.nn.kernels.job import Job
 from jaxformer.nn.kernels.shards import mesh_of
+from jaxformer.nn.kernels.spec import AttentionSpec
 from jaxformer.nn.masks import Mask
 
 __all__ = ["block_runtime", "dot_product_attention", "planned_kernel"]
@@ -62,7 +62,7 @@ def dot_product_attention(
     require(kernel, "it never forms the weights" if return_weights and not cached else None)
     if return_weights or cached:
         kernel = "reference"
-    job = Job(
+    spec = AttentionSpec(
         queries=queries,
         keys=keys,
         dim=dim,
@@ -77,7 +77,7 @@ def dot_product_attention(
         bias=bias is not None,
         dropout=dropout_rate > 0,
     )
-    kernel, _ = choose(job, kernel)
+    kernel, _ = choose(spec, kernel)
 
     if kernel == "reference":
         allowed = mask.dense(queries, keys) if isinstance(mask, Mask) else mask
@@ -90,7 +90,7 @@ def dot_product_attention(
     else:
         fused = splash.attention if kernel == "splash" else cudnn.attention
         output = fused(
-            query.astype(job.dtype), key.astype(job.dtype), value.astype(job.dtype), rule, scale
+            query.astype(spec.dtype), key.astype(spec.dtype), value.astype(spec.dtype), rule, scale
         ).astype(value.dtype)
     chex.assert_shape(output, (batch, heads, queries, value.shape[-1]))
     return (output, weights) if return_weights else output

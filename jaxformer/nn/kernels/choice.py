@@ -10,7 +10,7 @@ from jaxformer.config.registry import registered
 from jaxformer.errors import InputError, suggest
 from jaxformer.nn.axes import platform
 from jaxformer.nn.kernels import cudnn, splash
-from jaxformer.nn.kernels.job import Job
+from jaxformer.nn.kernels.spec import AttentionSpec
 from jaxformer.nn.positions import position_module
 
 KERNELS = ("auto", "reference", "blockwise", "cudnn", "splash")
@@ -26,20 +26,20 @@ _HARDWARE = {"splash": "a TPU", "cudnn": "an NVIDIA GPU"}
 _OWN_ATTENTION = "a fused kernel never stands in for the registered attention {!r}"
 
 
-def choose(job: Job, wanted: str) -> tuple[str, str]:
-    """The kernel for `job` and the reason. A named kernel that cannot do it is an error."""
+def choose(spec: AttentionSpec, wanted: str) -> tuple[str, str]:
+    """The kernel for `spec` and the reason. A named kernel that cannot do it is an error."""
     if wanted != "auto":
-        require(wanted, _refusal(wanted, job))
+        require(wanted, _refusal(wanted, spec))
         return wanted, "asked for by name"
     native, reasons = _NATIVE.get(platform()), []
     if native:
-        refusal = _refusal(native, job)
-        if not refusal and min(job.queries, job.keys) < FUSED_FROM:
+        refusal = _refusal(native, spec)
+        if not refusal and min(spec.queries, spec.keys) < FUSED_FROM:
             refusal = f"it gains nothing below {FUSED_FROM} tokens"
         if not refusal:
             return native, f"the fused kernel for {_HARDWARE[native]}"
         reasons.append(f"not {native}, since {refusal}")
-    if job.queries * job.keys >= BLOCKWISE_FROM**2:
+    if spec.queries * spec.keys >= BLOCKWISE_FROM**2:
         name, reason = "blockwise", f"from {BLOCKWISE_FROM:,} tokens, scores are not kept"
     else:
         name, reason = "reference", f"below {BLOCKWISE_FROM:,} tokens, all scores fit in memory"
@@ -57,12 +57,12 @@ def require(kernel: str, refusal: str | None) -> None:
         )
 
 
-def _refusal(kernel: str, job: Job) -> str | None:
+def _refusal(kernel: str, spec: AttentionSpec) -> str | None:
     if kernel not in _HARDWARE:
         return None
     if _NATIVE.get(platform()) != kernel:
         return f"it needs {_HARDWARE[kernel]}, and this is a {platform().upper()}"
-    return job.beyond_fused() or (splash if kernel == "splash" else cudnn).refusal(job)
+    return spec.beyond_fused() or (splash if kernel == "splash" else cudnn).refusal(spec)
 
 
 def block_runtime(config: ModelConfig, runtime: RuntimeConfig, plain: bool) -> RuntimeConfig:
@@ -94,7 +94,7 @@ def planned_kernel(
         reason = _OWN_ATTENTION.format(config.attention)
         require(runtime.kernel, reason)
         return "reference", reason
-    job = Job(
+    spec = AttentionSpec(
         queries=length,
         keys=length,
         dim=config.resolved_head_dim,
@@ -108,7 +108,7 @@ def planned_kernel(
         bias=_has_bias(config, causal),
         dropout=train and config.attention_dropout > 0,
     )
-    return choose(job, runtime.kernel)
+    return choose(spec, runtime.kernel)
 
 
 def _has_bias(config: ModelConfig, causal: bool) -> bool:

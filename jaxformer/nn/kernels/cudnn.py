@@ -5,8 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxformer.nn.kernels.job import Job
 from jaxformer.nn.kernels.shards import on_each_device
+from jaxformer.nn.kernels.spec import AttentionSpec
 from jaxformer.nn.kernels.tiles import pad_to
 from jaxformer.nn.masks import Mask
 
@@ -22,21 +22,21 @@ def generation() -> int:
     return int(major) if major.isdigit() else 0
 
 
-def refusal(job: Job) -> str | None:
-    """Why cuDNN cannot do `job` on this machine's GPU, or None."""
+def refusal(spec: AttentionSpec) -> str | None:
+    """Why cuDNN cannot do `spec` on this machine's GPU, or None."""
     if generation() < 8:
         return "it needs an NVIDIA card of compute capability 8.0 (Ampere) or later"
-    if job.dtype != jnp.bfloat16:
+    if spec.dtype != jnp.bfloat16:
         return "it needs runtime.precision=bfloat16"
-    if job.segments:
+    if spec.segments:
         return "it cannot keep packed documents apart"
-    if job.window is not None and not job.causal:
+    if spec.window is not None and not spec.causal:
         return "its window must be causal"
-    if job.value_dim != job.dim:
+    if spec.value_dim != spec.dim:
         return "its keys and values must be of one size"
-    padded = job.padded or (job.keys % 2 == 1 and not job.causal)
+    padded = spec.padded or (spec.keys % 2 == 1 and not spec.causal)
     most = (256 if generation() == 9 else 128) - ALIGNMENT * padded
-    if job.dim % ALIGNMENT or job.dim > most:
+    if spec.dim % ALIGNMENT or spec.dim > most:
         padding = " with padding" if padded else ""
         return f"its head size must be a multiple of {ALIGNMENT}, at most {most}{padding}"
     return None

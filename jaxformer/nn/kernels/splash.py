@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxformer.nn.kernels.job import Job
 from jaxformer.nn.kernels.shards import Kernel, is_local, is_ours, on_each_device
+from jaxformer.nn.kernels.spec import AttentionSpec
 from jaxformer.nn.kernels.tiles import pad_to, tiling
 from jaxformer.nn.masks import Mask
 
@@ -17,13 +17,13 @@ MAX_DIM = 256  # Blocks of larger heads outgrow a core's vector memory.
 _NO_SEGMENT = -(2**31)  # The id of a padded key, which no query has.
 
 
-def refusal(job: Job) -> str | None:
-    """Why Splash cannot do `job` on a TPU, or None."""
-    if job.dtype not in (jnp.bfloat16, jnp.float32):
+def refusal(spec: AttentionSpec) -> str | None:
+    """Why Splash cannot do `spec` on a TPU, or None."""
+    if spec.dtype not in (jnp.bfloat16, jnp.float32):
         return "it needs bfloat16 or float32"
-    if max(job.dim, job.value_dim) > MAX_DIM:
+    if max(spec.dim, spec.value_dim) > MAX_DIM:
         return f"its heads have at most {MAX_DIM} features"
-    if not (is_local(job.mesh) or is_ours(job.mesh)):
+    if not (is_local(spec.mesh) or is_ours(spec.mesh)):
         return "it is sharded only over automatic mesh axes named data, fsdp and tensor"
     return None
 

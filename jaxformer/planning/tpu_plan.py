@@ -12,14 +12,14 @@ from jax.experimental import topologies
 from jaxformer.analysis.costs import flops_per_token
 from jaxformer.config import RunConfig
 from jaxformer.config.slices import Slice, slices
+from jaxformer.distributed.mesh import batch_shards, build_mesh
 from jaxformer.errors import InputError
 from jaxformer.models import Model
 from jaxformer.nn.kernels import planned_kernel
+from jaxformer.planning import compiler_output
+from jaxformer.planning.memory import device_bytes
 from jaxformer.tasks import TASKS
-from jaxformer.training import compiler_output
-from jaxformer.training.memory import device_bytes
-from jaxformer.training.mesh import batch_shards, build_mesh
-from jaxformer.training.program import Program
+from jaxformer.training.compiled_step import CompiledStep
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def plan(config: RunConfig, model: Model, tpu: Slice) -> dict[str, Any]:
     """What docs/tpu.md lists. `use_offline_compiler(tpu)` must have come first."""
     devices = tpu_devices(tpu)
     mesh = build_mesh(config.mesh, devices)
-    program = Program(config, model, mesh)
+    program = CompiledStep(config, model, mesh)
     shapes = TASKS[config.task].batch_shapes(config)
     rows, length = shapes["inputs"].shape
     # A batch counted in tokens is filled up with empty rows until every device has a share.
@@ -99,7 +99,7 @@ def tpu_devices(tpu: Slice) -> Sequence[Any]:
         ) from None
 
 
-def replicated_weights(program: Program) -> list[dict[str, Any]]:
+def replicated_weights(program: CompiledStep) -> list[dict[str, Any]]:
     """The large weights that are whole on every device, or that a mesh axis failed to cut."""
     mesh, found = program.mesh, []
     for name, leaf in flatten_dict(program.abstract_state.params, sep="/").items():
@@ -111,7 +111,7 @@ def replicated_weights(program: Program) -> list[dict[str, Any]]:
     return sorted(found, key=lambda weight: -weight["bytes_per_device"])
 
 
-def mends(program: Program, tpu: Slice, rows: int) -> list[str]:
+def mends(program: CompiledStep, tpu: Slice, rows: int) -> list[str]:
     """Changes that lower the memory on each chip, the likeliest first."""
     config, mesh, state = program.config, program.mesh, program.abstract_state
     fsdp, tensor = mesh.shape["fsdp"], mesh.shape["tensor"]

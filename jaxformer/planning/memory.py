@@ -8,12 +8,12 @@ import jax
 import psutil
 
 from jaxformer.analysis.costs import activation_bytes
+from jaxformer.distributed.mesh import batch_shards
 from jaxformer.errors import InputError
-from jaxformer.training.mesh import batch_shards
-from jaxformer.training.program import Program
+from jaxformer.training.compiled_step import CompiledStep
 
 
-def check_fits(program: Program, rows: int, length: int, kernel: str) -> None:
+def check_fits(program: CompiledStep, rows: int, length: int, kernel: str) -> None:
     """The estimate is a lower bound, so that no run that would fit is refused."""
     state, mesh = program.abstract_state, program.mesh
     held = device_bytes(state) + device_bytes(state.params)  # The second is the gradient.
@@ -35,7 +35,7 @@ def check_fits(program: Program, rows: int, length: int, kernel: str) -> None:
     )
 
 
-def runs_that_fit(program: Program) -> int | None:
+def runs_that_fit(program: CompiledStep) -> int | None:
     """How many such runs may train at once, where devices share the host's memory."""
     if not program.on_cpu:
         return None

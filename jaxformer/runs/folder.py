@@ -9,7 +9,7 @@ import yaml
 from jaxformer.config import FORMAT_VERSION, RunConfig, Settings, to_dict
 from jaxformer.config.files import check_format, flatten, parse_yaml
 from jaxformer.data import Tokenizer
-from jaxformer.training import files
+from jaxformer.runs import files
 
 # Settings that may change between the sittings of one run. The data's hashes stand for its paths.
 _FREE_KEYS = (

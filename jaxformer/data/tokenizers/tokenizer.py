@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 from etils import epath
 
-from jaxformer.data import tokenizer_files, vocabulary
+from jaxformer.data.tokenizers import tokenizer_files, vocabulary
 from jaxformer.errors import InputError
 
 
@@ -149,7 +149,7 @@ class Tokenizer:
 
     def apply_chat_template(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """[{"role", "content"}, ...] as a prompt for the reply. Encode it with `special=False`."""
-        from jaxformer.data import chat
+        from jaxformer.data.tokenizers import chat
 
         if not self.chat_template:
             raise InputError("This tokenizer has no chat template. Give a plain prompt.")

@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxformer.data import cache, toys
+from jaxformer.data import cache
+from jaxformer.data.datasets import toys
 from jaxformer.errors import InputError
 
 logger = logging.getLogger(__name__)

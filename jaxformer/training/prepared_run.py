@@ -15,19 +15,19 @@ from jaxformer.config.files import flatten, merge
 from jaxformer.config.registry import stored_plugin_hashes
 from jaxformer.config.schema import is_set
 from jaxformer.data import Tokenizer, prepare
-from jaxformer.data.named import DATA_SETS
-from jaxformer.data.vocabulary import KINDS
+from jaxformer.data.datasets.named import DATA_SETS
+from jaxformer.data.tokenizers.vocabulary import KINDS
 from jaxformer.errors import InputError
 from jaxformer.models import param_shapes
+from jaxformer.runs.folder import Manifest, RunFolder, identity
+from jaxformer.runs.stored_model import Stored, check_same_shapes, read_architecture, read_model
 from jaxformer.tasks import TASKS, Task
-from jaxformer.training.folder import Manifest, RunFolder, identity
-from jaxformer.training.sources import Stored, check_same_shapes, read_architecture, read_model
 
 logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class PreparedRun:
     """A run that is ready to start. `initial` holds the weights that `init_from` gives it."""
 
     config: RunConfig
@@ -46,7 +46,7 @@ class Job:
         labels = self.task.corpus.labels
         return Manifest(True, None if labels is None else list(labels), self.hashes)
 
-    def varied(self, seed: int, learning_rate: float) -> "Job":
+    def varied(self, seed: int, learning_rate: float) -> "PreparedRun":
         """The same job with another seed and rate."""
         optimizer = dataclasses.replace(self.config.optimizer, learning_rate=learning_rate)
         config = dataclasses.replace(self.config, seed=seed, optimizer=optimizer)
@@ -66,7 +66,7 @@ def inherit(settings: Settings, parent: RunConfig | None = None) -> Settings:
     return settings | own | {"data": data | (settings.get("data") or {})}
 
 
-def make_job(settings: Settings, folder: RunFolder | None = None) -> Job:
+def prepare_run(settings: Settings, folder: RunFolder | None = None) -> PreparedRun:
     """Checks the settings and prepares the data. A run that `folder` holds keeps its tokenizer."""
     from_dict(RunConfig, settings | {"model": {}, "data": {}})  # Before any download.
     resumed = folder if folder is not None and folder.holds_run() else None
@@ -106,7 +106,7 @@ def make_job(settings: Settings, folder: RunFolder | None = None) -> Job:
         for leaf in jax.tree.leaves(initial):
             digest.update(np.ascontiguousarray(leaf).data)
         hashes["initial weights"] = digest.hexdigest()
-    return Job(config, task, initial, hashes)
+    return PreparedRun(config, task, initial, hashes)
 
 
 def with_vocabulary(config: RunConfig, settings: Settings, tokens: int) -> RunConfig:

@@ -12,11 +12,11 @@ from jax.sharding import Mesh
 
 import jaxformer
 from jaxformer.config import TrainConfig
+from jaxformer.runs import files
+from jaxformer.runs.checkpoints import Checkpoints, saved_steps
+from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.metrics import Row
 from jaxformer.tasks import Task
-from jaxformer.training import files
-from jaxformer.training.checkpoints import Checkpoints, saved_steps
-from jaxformer.training.folder import RunFolder
-from jaxformer.training.metrics import Row
 
 logger = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from jaxformer.config import MeshConfig, RunConfig, Settings, from_dict, to_dict
 from jaxformer.config.files import merge
 from jaxformer.config.registry import stored_plugin_hashes
 from jaxformer.data import Tokenizer
+from jaxformer.distributed.mesh import build_mesh, check_model_divides, distribute, sharded_params
 from jaxformer.errors import InputError
 from jaxformer.models import Encoder, Model, param_shapes
+from jaxformer.runs.checkpoints import Checkpoints, saved_steps
+from jaxformer.runs.folder import RunFolder
 from jaxformer.tasks import TASKS, task_name
-from jaxformer.training.checkpoints import Checkpoints, saved_steps
-from jaxformer.training.folder import RunFolder
-from jaxformer.training.mesh import build_mesh, check_model_divides, distribute, sharded_params
 
 logger = logging.getLogger(__name__)
 Source = str | os.PathLike[str]

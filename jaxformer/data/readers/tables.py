@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxformer.config import DataConfig
-from jaxformer.data import columns, delimited
-from jaxformer.data.delimited import Row
-from jaxformer.data.lines import open_binary, read_lines
-from jaxformer.data.notes import Notes
+from jaxformer.data.readers import columns, delimited
+from jaxformer.data.readers.delimited import Row
+from jaxformer.data.readers.lines import open_binary, read_lines
+from jaxformer.data.warnings import Notes
 from jaxformer.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")

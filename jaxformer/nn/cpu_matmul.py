@@ -12,7 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxformer.models.ends import Head
+from jaxformer.models.head import Head
 from jaxformer.nn import Linear
 from jaxformer.nn.axes import platform
 from jaxformer.nn.block import compute_dtype

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
+class AttentionSpec:
     """The sizes of an attention call, and which of the optional features it uses."""
 
     queries: int

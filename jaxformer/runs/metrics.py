@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from jaxformer.training import events, files
+from jaxformer.runs import files, tensorboard
 
 logger = logging.getLogger(__name__)
 Row = dict[str, Any]
@@ -38,7 +38,7 @@ class MetricsLog:
         self._folder = folder
         self.rows = [row for row in read_rows(folder) if row["step"] <= step]
         self._appends = not files.is_bucket(folder)
-        self._events = [events.header(), *map(_event, self.rows)]
+        self._events = [tensorboard.header(), *map(_event, self.rows)]
         with files.writing(folder):
             (folder / "tensorboard").mkdir(exist_ok=True)
         self._rewrite()
@@ -84,7 +84,7 @@ class MetricsLog:
 
 def _event(row: Row) -> bytes:
     values = {name: value for name, value in row.items() if name != "step" and value is not None}
-    return events.scalars(row["step"], values)
+    return tensorboard.scalars(row["step"], values)
 
 
 def _line(row: Row) -> bytes:

@@ -10,7 +10,7 @@ from flax import struct
 
 from jaxformer.decoding import arguments
 from jaxformer.decoding.arguments import Generative
-from jaxformer.decoding.rules import EMPTY, Rules, make_rules
+from jaxformer.decoding.logits_processors import EMPTY, LogitsProcessors, make_processors
 from jaxformer.decoding.sampler import Sampler, make_sampler
 from jaxformer.decoding.steps import Prompts, extend, prefill, replicated
 from jaxformer.decoding.weights import per_layer
@@ -60,7 +60,7 @@ def generate(
     sampler = make_sampler(key, temperature, top_k, top_p)
     if key is None and (arguments.is_traced(temperature) or temperature > 0):
         raise InputError("A temperature that may be above 0 needs a key: key=jax.random.key(0).")
-    rules = make_rules(
+    rules = make_processors(
         arguments.output_size(model),
         stop_ids=stop_ids,
         banned_ids=banned_ids,
@@ -88,7 +88,7 @@ def sample(
     model: Generative,
     variables: Any,
     prompts: Prompts,
-    rules: Rules,
+    rules: LogitsProcessors,
     sampler: Sampler,
     steps: int,
     pad_id: Any = 0,
@@ -109,7 +109,12 @@ def sample(
 
 
 def begin(
-    model: Generative, variables: Any, prompts: Prompts, rules: Rules, sampler: Sampler, steps: int
+    model: Generative,
+    variables: Any,
+    prompts: Prompts,
+    rules: LogitsProcessors,
+    sampler: Sampler,
+    steps: int,
 ) -> tuple[State, jax.Array]:
     """Reads the prompts, and returns the state and the first ids [batch]."""
     logits, cache, history = prefill(model, variables, prompts, steps)
@@ -119,7 +124,7 @@ def begin(
 
 
 def advance(
-    model: Generative, variables: Any, state: State, rules: Rules, sampler: Sampler
+    model: Generative, variables: Any, state: State, rules: LogitsProcessors, sampler: Sampler
 ) -> tuple[State, jax.Array]:
     """The next state and the next ids [batch], which are EMPTY in rows that have ended."""
     latest = state.history[:, state.cache.index]
@@ -128,7 +133,7 @@ def advance(
 
 
 def _append(
-    state: State, logits: jax.Array, rules: Rules, sampler: Sampler
+    state: State, logits: jax.Array, rules: LogitsProcessors, sampler: Sampler
 ) -> tuple[State, jax.Array]:
     end, step = state.cache.index, state.step
     logits = rules.apply(logits, state.history, end, sampler.earlier + step)

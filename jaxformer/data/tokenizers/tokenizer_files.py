@@ -7,7 +7,8 @@ from typing import Any
 import tokenizers
 from etils import epath
 
-from jaxformer.data import hub_files, marian
+from jaxformer.data import hub_files
+from jaxformer.data.tokenizers import marian
 from jaxformer.errors import InputError
 
 FILES = (

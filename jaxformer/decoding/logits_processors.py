@@ -15,7 +15,7 @@ EMPTY = -1
 
 
 @struct.dataclass
-class Rules:
+class LogitsProcessors:
     """Arrays, all of them, so that changing one does not compile again.
 
     stop_ids: [count]. banned: [vocab], True at ids that are never produced.
@@ -69,7 +69,7 @@ class Rules:
         return logits.at[rows, ids].min(jnp.where(repeats, -jnp.inf, jnp.inf), mode="drop")
 
 
-def make_rules(
+def make_processors(
     vocab_size: int,
     *,
     stop_ids: Any = (),
@@ -77,12 +77,12 @@ def make_rules(
     repetition_penalty: Any = 1.0,
     min_new_tokens: Any = 0,
     no_repeat_ngram: Any = 0,
-) -> Rules:
+) -> LogitsProcessors:
     """Checked rules for a model that produces `vocab_size` ids."""
     banned = id_array("banned_ids", banned_ids, vocab_size)
     isin: Any = jnp.isin if is_traced(banned) else np.isin
     whole = (np.int32, lambda n: n >= 0, "a whole number, 0 or more")
-    return Rules(
+    return LogitsProcessors(
         id_array("stop_ids", stop_ids, vocab_size).ravel(),
         isin(np.arange(vocab_size), banned),
         setting("repetition_penalty", repetition_penalty, np.float32, lambda x: x > 0, "above 0"),

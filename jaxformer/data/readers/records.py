@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxformer.config import DataConfig
-from jaxformer.data import tables
-from jaxformer.data.delimited import Row
-from jaxformer.data.lines import open_binary, read_chunks, read_lines
-from jaxformer.data.notes import Notes, count, listing
+from jaxformer.data.readers import tables
+from jaxformer.data.readers.delimited import Row
+from jaxformer.data.readers.lines import open_binary, read_chunks, read_lines
+from jaxformer.data.warnings import Notes, count, listing
 from jaxformer.errors import InputError
 
 _BREAKS = {"line": re.compile(r"\n(?:[ \t]*\n)*"), "paragraph": re.compile(r"\n(?:[ \t]*\n)+")}

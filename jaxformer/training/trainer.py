@@ -12,15 +12,17 @@ from typing import Any
 import jax
 
 from jaxformer.config import FORMAT_VERSION
+from jaxformer.distributed import cpu, hosts
+from jaxformer.distributed.mesh import distribute
 from jaxformer.errors import InputError
-from jaxformer.training import compilation, cpu, files, hosts, results, sitting
-from jaxformer.training.checkpoints import Checkpoints, by_path, saved_steps
-from jaxformer.training.folder import RunFolder
-from jaxformer.training.job import Job
-from jaxformer.training.mesh import distribute
-from jaxformer.training.metrics import MetricsLog
+from jaxformer.runs import files, results
+from jaxformer.runs.checkpoints import Checkpoints, by_path, saved_steps
+from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.metrics import MetricsLog
+from jaxformer.training import compilation, resume
+from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.optimizers import schedule
-from jaxformer.training.program import Program
+from jaxformer.training.prepared_run import PreparedRun
 from jaxformer.training.progress import Display
 from jaxformer.training.step import TrainState
 
@@ -30,7 +32,7 @@ _BATCHES_AHEAD = 2
 
 
 @dataclasses.dataclass
-class Tally:
+class RunCounters:
     """The host's side of a run's state, which is saved with every checkpoint."""
 
     seconds: float = 0.0
@@ -50,13 +52,13 @@ class Run:
 
     state: TrainState
     step: int
-    _tally: Tally
+    _tally: RunCounters
     _saved: int
 
     def __init__(
         self,
-        job: Job,
-        program: Program,
+        job: PreparedRun,
+        program: CompiledStep,
         folder: RunFolder,
         display: Display,
         name: str,
@@ -75,14 +77,14 @@ class Run:
                 folder.check_vacant()
             if hosts.is_primary():
                 stack.enter_context(files.exclusive(folder.path))
-            sitting.check_same_run(folder, job)
-            self.result = sitting.finished_result(folder, job)
+            resume.check_same_run(folder, job)
+            self.result = resume.finished_result(folder, job)
         if self.result is not None and not (self._alone and self._ends_damaged()):
             return
         self.result = None
         with hosts.together():
             if hosts.is_primary():
-                sitting.begin(folder, job)
+                resume.begin(folder, job)
         with hosts.together():
             if not folder.holds_run():
                 raise InputError(
@@ -98,9 +100,9 @@ class Run:
             batch_size=train.batch_size,
             batch_tokens=train.batch_tokens,
             seed=job.config.seed,
-            multiple=self.program.feeder.shards * (train.micro_batches or 1),
+            multiple=self.program.sharder.shards * (train.micro_batches or 1),
         )
-        self.step, self._tally = 0, Tally()
+        self.step, self._tally = 0, RunCounters()
         if resumes := bool(saved_steps(folder.checkpoints)):
             self._restore()
         stack.callback(self._display.remove, self.name)
@@ -124,10 +126,10 @@ class Run:
 
     def next_batch(self) -> Any:
         """The batch of the coming step, which a thread has already put on the devices."""
-        feeder = self.program.feeder
+        sharder = self.program.sharder
 
         def read(step: int) -> Any:
-            return feeder.put(self._batches.batch(step, feeder.rows))
+            return sharder.put(self._batches.batch(step, sharder.rows))
 
         while len(self._ahead) <= _BATCHES_AHEAD:
             self._ahead.append(self._reader.submit(read, self.step + len(self._ahead)))
@@ -183,7 +185,7 @@ class Run:
         leaves = [trees["optimizer"][path] for path in by_path(rest)]
         self.state = jax.tree.unflatten(jax.tree.structure(rest), leaves)
         self.state = dataclasses.replace(self.state, params=trees["params"])
-        self._tally = Tally(**info)
+        self._tally = RunCounters(**info)
         logger.info("Resuming %s from step %d.", self.name, self.step)
 
     def _start(self) -> None:
@@ -235,7 +237,7 @@ class Run:
         )
         if evaluates:
             total, weight = self.job.task.total_loss(
-                self.state.params, "valid", self.program.feeder
+                self.state.params, "valid", self.program.sharder
             )
             row["valid_loss"] = total / weight if weight else math.nan
             self._clock = time.monotonic()
@@ -251,7 +253,7 @@ class Run:
             like = self.program.abstract_state.params
             params = results.average_weights(self.folder, self._checkpoints, train, like)
         splits: list[str] = [name for name in ("valid", "test") if name in task.corpus.splits]
-        scores = {name: task.evaluate(params, name, self.program.feeder) for name in splits}
+        scores = {name: task.evaluate(params, name, self.program.sharder) for name in splits}
         if all(math.isfinite(score["loss"] or 0) for score in scores.values()):
             self._conclude("finished", self.step, scores)
         else:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.data import vocabulary
-from jaxformer.data.tokenizer import Tokenizer
+from jaxformer.data.tokenizers import vocabulary
+from jaxformer.data.tokenizers.tokenizer import Tokenizer
 
 Encode = Callable[[Sequence[str]], list[np.ndarray]]
 

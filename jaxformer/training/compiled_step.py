@@ -1,4 +1,4 @@
-"""The compiled side of a run. Runs that differ only in seed or rate share one `Program`."""
+"""The compiled side of a run. Runs that differ only in seed or rate share one `CompiledStep`."""
 
 import functools
 from typing import Any
@@ -10,23 +10,23 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxformer.config import RunConfig
-from jaxformer.models import Model, count_params, init_params
-from jaxformer.nn.axes import RULES
-from jaxformer.tasks import TASKS
-from jaxformer.training import cpu
-from jaxformer.training.mesh import (
-    Feeder,
+from jaxformer.distributed import cpu
+from jaxformer.distributed.mesh import (
+    BatchSharder,
     check_batch_divides,
     check_model_divides,
     shard_like_params,
     sharded_params,
     shardings,
 )
+from jaxformer.models import Model, count_params, init_params
+from jaxformer.nn.axes import RULES
+from jaxformer.tasks import TASKS
 from jaxformer.training.optimizers import build_optimizer
 from jaxformer.training.step import TrainState, pure_step
 
 
-class Program:
+class CompiledStep:
     """A config's initialisation and train step on a mesh. Call them under `jax.set_mesh(mesh)`.
 
     step(state, batch): the one compiled step, with its state donated.
@@ -58,9 +58,9 @@ class Program:
         )
 
     @functools.cached_property
-    def feeder(self) -> Feeder:
+    def sharder(self) -> BatchSharder:
         """Takes batches to the mesh."""
-        return Feeder(self.mesh)
+        return BatchSharder(self.mesh)
 
     def start(self, seed: int, learning_rate: float, given: dict[str, Any]) -> TrainState:
         """The state before the first step. `given` replaces some top-level groups of parameters."""

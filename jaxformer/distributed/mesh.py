@@ -105,7 +105,7 @@ def distribute(values: Any, like: Any) -> Any:
     )
 
 
-class Feeder:
+class BatchSharder:
     """Takes batches to a mesh, with each host reading only the rows of its own devices."""
 
     def __init__(self, mesh: Mesh) -> None:

@@ -6,15 +6,15 @@ from typing import Any
 
 from jaxformer.config import RunConfig, from_dict, to_dict
 from jaxformer.errors import InputError
-from jaxformer.training import files
-from jaxformer.training.checkpoints import saved_steps
-from jaxformer.training.folder import RunFolder, differences, identity
-from jaxformer.training.job import Job
+from jaxformer.runs import files
+from jaxformer.runs.checkpoints import saved_steps
+from jaxformer.runs.folder import RunFolder, differences, identity
+from jaxformer.training.prepared_run import PreparedRun
 
 logger = logging.getLogger(__name__)
 
 
-def check_same_run(folder: RunFolder, job: Job) -> None:
+def check_same_run(folder: RunFolder, job: PreparedRun) -> None:
     """Raises unless the folder is free or holds an earlier sitting of this very run."""
     if not folder.holds_run():
         folder.check_vacant()
@@ -42,7 +42,7 @@ def check_same_run(folder: RunFolder, job: Job) -> None:
         )
 
 
-def finished_result(folder: RunFolder, job: Job) -> dict[str, Any] | None:
+def finished_result(folder: RunFolder, job: PreparedRun) -> dict[str, Any] | None:
     """The stored result, if this job has nothing to add to it."""
     result = folder.result() if folder.holds_run() else None
     if result is None:
@@ -56,7 +56,7 @@ def finished_result(folder: RunFolder, job: Job) -> dict[str, Any] | None:
     return result if same else None
 
 
-def begin(folder: RunFolder, job: Job) -> None:
+def begin(folder: RunFolder, job: PreparedRun) -> None:
     """Sets the folder up, or brings its record up to date for one more sitting."""
     if not folder.holds_run():
         folder.create(job.config, job.manifest, job.task.corpus.tokenizer)

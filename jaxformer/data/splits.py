@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxformer.data import cache
-from jaxformer.data.lines import BLOCK
+from jaxformer.data.readers.lines import BLOCK
 from jaxformer.data.texts import Texts
 from jaxformer.errors import InputError
 

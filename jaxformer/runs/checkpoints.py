@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from etils import epath
 
+from jaxformer.distributed import hosts
 from jaxformer.errors import InputError, RunError
-from jaxformer.training import hosts
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxformer.data import shortcuts
-from jaxformer.data.notes import SHOWN, count
-from jaxformer.data.tokenizer import Tokenizer
+from jaxformer.data.tokenizers import fast_encode
+from jaxformer.data.tokenizers.tokenizer import Tokenizer
+from jaxformer.data.warnings import SHOWN, count
 
 # The library holds some 200 bytes for each character in flight.
 BATCH = 1 << 20
@@ -27,18 +27,18 @@ def template(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]
 
 
-class Encoder:
+class BulkEncoder:
     """Encodes texts without their template, and counts what becomes the unknown token."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
-        self.kind = shortcuts.own_kind(tokenizer)
-        self._encode: shortcuts.Encode = self._by_library
+        self.kind = fast_encode.own_kind(tokenizer)
+        self._encode: fast_encode.Encode = self._by_library
         if self.kind == "bpe":
-            self._encode = shortcuts.by_word(tokenizer, self.dtype)
+            self._encode = fast_encode.by_word(tokenizer, self.dtype)
         elif self.kind:
-            self._encode = shortcuts.by_table(tokenizer, self.kind, self.dtype)
+            self._encode = fast_encode.by_table(tokenizer, self.kind, self.dtype)
         self._unknown = 0
         self._strangers: set[str] = set()
 

@@ -1,0 +1,1 @@
+"""Reads users' files as lines, documents and tables."""
