@@ -1,4 +1,4 @@
-# 77 intents of bank customers' questions, from scratch.
+# Classifies bank customers' questions into 77 intents. Trained from scratch.
 task: classification
 model:
   width: 128

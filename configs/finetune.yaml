@@ -1,5 +1,5 @@
-# Gentle settings for a pretrained model. Add init_from=MODEL, data.train=FILE and, unless it is
-# a language model, the task.
+# Settings for fine-tuning, with a low learning rate. Add init_from=MODEL and data.train=FILE.
+# Also set task, unless you are training a language model.
 data: {max_len: 128}
 train: {steps: 200, batch_size: 8, checkpoint_every: 100}
 optimizer: {learning_rate: 5e-5, schedule: linear}

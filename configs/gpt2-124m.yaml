@@ -16,7 +16,7 @@ data:
 train:
   steps: 20000  # About 10 billion tokens.
   batch_size: 512
-  micro_batches: 16  # 32 rows at a time suit one GPU. Lower it on more than 32 devices.
+  micro_batches: 16  # Gradient accumulation, 32 rows at a time. Lower it on more than 32 devices.
   checkpoint_every: 1000
 optimizer:
   learning_rate: 6e-4
@@ -25,4 +25,4 @@ optimizer:
   weight_decay: 0.1
   beta2: 0.95
 runtime:
-  scan: false  # A longer compilation, in return for not copying activations into stacked buffers.
+  scan: false  # Unrolled layers compile more slowly, but avoid scan's copies of the activations.

@@ -1,4 +1,4 @@
-# A short way to nanoGPT's CPU result: a validation loss of 1.898 at context 64.
+# Quickly reaches nanoGPT's CPU result: a validation loss of 1.898 at context 64.
 task: lm
 model:
   width: 64

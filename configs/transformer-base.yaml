@@ -38,4 +38,4 @@ decoding:
   beam_size: 4
   length_penalty: 0.6
 runtime:
-  scan: true  # Each length of batch is compiled apart, and unrolled that takes many minutes.
+  scan: true  # Each batch length compiles separately, which takes many minutes if unrolled.

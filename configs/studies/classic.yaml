@@ -1,4 +1,5 @@
-# The classic model's six variants at their published size and number of steps.
+# The six variants from the online lesson "The Transformer from Scratch" (1 September 2026),
+# at its model size and number of steps.
 base: lm-classic
 train.batch_size: 8
 seeds: 5

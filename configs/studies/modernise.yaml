@@ -1,5 +1,5 @@
 # From the 2017 design to today's. Each variant adds one change to the one above it, and the
-# feed-forward width keeps the parameters level.
+# feed-forward width is adjusted to keep the parameter count about the same.
 base:
   task: lm
   model:
