@@ -179,7 +179,7 @@ def show(report: dict[str, Any]) -> None:
             f"{name} ({side['version']}, {side['attention']}, {side['device']}): "
             f"{side['tokens_per_second']:,.0f} tokens/s, "
             f"peak memory {f'{memory / 2**30:.1f} GiB' if memory else 'unknown'}, "
-            f"share of peak {f'{share:.1%}' if share else 'unknown without --peak-tflops'}, "
+            f"MFU {f'{share:.1%}' if share else 'unknown without --peak-tflops'}, "
             f"loss {side['first_loss']:.2f} to {side['last_loss']:.2f}"
         )
     if "speed_ratio" in report:

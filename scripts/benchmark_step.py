@@ -160,7 +160,7 @@ def main() -> None:
     rate = 2 * 2048**3 / np.median(timed.pop("matmul"))
     flops = 6 * (4 * (12 * WIDTH**2 + 2 * LENGTH * WIDTH) + WIDTH * VOCAB)
     print(f"A large matrix product runs at {rate / 1e9:.0f} GFLOP/s.")
-    print(f"{'':12}{'seconds':>8}{'ours is':>9}{'of that rate':>14}{'peak MB':>9}")
+    print(f"{'':12}{'seconds':>8}{'ours is':>9}{'MFU':>14}{'peak MB':>9}")
     for name, times in timed.items():
         median, ratio = np.median(times), np.median(times / timed["ours"])
         share = flops * options.batch_size * LENGTH / median / rate

@@ -1,4 +1,4 @@
-"""`jaxformer check`: looks for the faults that never raise."""
+"""`jaxformer check`: looks for bugs that raise no error."""
 
 from typing import Annotated
 
@@ -17,7 +17,7 @@ def command(
     ],
     overrides: Overrides = None,
     length: Annotated[
-        int | None, typer.Option(help="Tokens in each probe. By default up to 128.")
+        int | None, typer.Option(help="The length of the test inputs. By default up to 128.")
     ] = None,
     plugins: Plugins = None,
     as_json: Json = False,

@@ -54,7 +54,7 @@ def print_json(value: Any) -> None:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot steer a terminal."""
+    """`text` with control characters spelled out, so that a terminal does not act on them."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 

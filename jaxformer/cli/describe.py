@@ -17,13 +17,13 @@ def command(
         list[str],
         typer.Argument(
             metavar="CONFIG|MODEL [CONFIG|MODEL] [KEY=VALUE]...",
-            help="A preset, YAML file, run, hub name or config.json; another to set beside it; "
-            "and settings to change in both.",
+            help="A preset, YAML file, run, hub name or config.json; optionally a second "
+            "one to compare it with; and settings to change in both.",
         ),
     ],
     length: Annotated[
         int | None,
-        typer.Option(help="Tokens in a row, for the costs. By default the shorter model.max_len."),
+        typer.Option(help="The sequence length for the costs. By default the shorter max_len."),
     ] = None,
     plugins: Plugins = None,
     as_json: Json = False,

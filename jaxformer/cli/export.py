@@ -31,7 +31,7 @@ def command(
         int | None, typer.Option(min=1, help="stablehlo: the most tokens in an output.")
     ] = None,
     beam_size: Annotated[
-        int | None, typer.Option(min=1, help="stablehlo: beams; a translation run's by default.")
+        int | None, typer.Option(min=1, help="stablehlo: the beam size; by default the run's.")
     ] = None,
     prefix: Annotated[
         str | None, typer.Option(help="stablehlo: text before each input; the run's by default.")

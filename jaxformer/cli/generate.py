@@ -22,24 +22,29 @@ def command(
         float | None, typer.Option(min=0, help="0 is greedy.", show_default="1")
     ] = None,
     top_k: Annotated[
-        int | None, typer.Option(min=0, help="Draw from this many of the likeliest tokens.")
+        int | None, typer.Option(min=0, help="Sample from only this many of the likeliest tokens.")
     ] = None,
     top_p: Annotated[
-        float | None, typer.Option(help="Draw from the likeliest tokens that sum to this.")
+        float | None,
+        typer.Option(help="Sample from the likeliest tokens with this total probability."),
     ] = None,
     repetition_penalty: lines.RepetitionPenalty = 1.0,
     no_repeat_ngram: lines.NoRepeatNgram = 0,
     min_new_tokens: lines.MinNewTokens = 0,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same text.")] = 0,
-    beam_size: Annotated[int, typer.Option(min=1, help="Above 1, search and do not sample.")] = 1,
-    length_penalty: Annotated[float, typer.Option(help="Higher favours longer beams.")] = 1.0,
+    beam_size: Annotated[
+        int, typer.Option(min=1, help="Above 1, use beam search instead of sampling.")
+    ] = 1,
+    length_penalty: Annotated[
+        float, typer.Option(help="In beam search, a higher value favours longer outputs.")
+    ] = 1.0,
     chat: Annotated[
         bool, typer.Option("--chat", help="Put the prompt in the tokenizer's chat template.")
     ] = False,
     as_json: common.Json = False,
     plugins: common.Plugins = None,
 ) -> None:
-    """Continue a prompt, printing the text as it is made."""
+    """Continue a prompt, printing the text as it is generated."""
     if not prompt:
         raise InputError("The prompt is empty. Give --prompt some text to continue.")
     common.start(plugins)

@@ -11,11 +11,11 @@ Distributed = Annotated[
     bool | None,
     typer.Option(
         help="Join the other hosts of a TPU pod or Slurm job.",
-        show_default="if there is a sign of one",
+        show_default="on when one is detected",
     ),
 ]
 Coordinator = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 of several listens.")
+    str | None, typer.Option(metavar="HOST:PORT", help="The address at which process 0 listens.")
 ]
 Processes = Annotated[int | None, typer.Option(help="How many processes there are.")]
 ProcessId = Annotated[int | None, typer.Option(help="This process's number, from 0.")]

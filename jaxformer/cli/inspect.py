@@ -30,7 +30,7 @@ def command(
 ) -> None:
     """Draw a model's attention, residual stream and logit lens on one offline page."""
     if out is not None and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
-        raise InputError(f"--out names a web page, such as inspect.html, not {out}.")
+        raise InputError(f"--out must be an HTML file, such as inspect.html, not {out}.")
     common.start(plugins)
     from jaxformer.api import load
     from jaxformer.api.inspection import check_texts, inspect

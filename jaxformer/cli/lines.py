@@ -14,11 +14,11 @@ from jaxformer.errors import InputError
 Encoding = Annotated[
     str | None, typer.Option(help="The encoding of standard input.", show_default="utf-8")
 ]
-JsonLines = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each line.")]
+JsonLines = Annotated[bool, typer.Option("--json", help="Print a JSON line for each input line.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="The most lines to compute at once.")]
 MinNewTokens = Annotated[int, typer.Option(min=0, help="Do not end before this many tokens.")]
 NoRepeatNgram = Annotated[
-    int, typer.Option(min=0, help="Never repeat a run of this many tokens; 0 allows any.")
+    int, typer.Option(min=0, help="Never repeat an n-gram of this many tokens; 0 turns this off.")
 ]
 RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, discourages repeated tokens.")]
 
@@ -49,7 +49,7 @@ def json_line(value: Any) -> str:
 
 
 def write(text: str) -> None:
-    """Writes UTF-8 at once. A model's output may not steer a terminal; a file gets it as it is."""
+    """Writes UTF-8 and flushes. Control characters are escaped for a terminal, not for a file."""
     sys.stdout.buffer.write((printable(text) if sys.stdout.isatty() else text).encode())
     sys.stdout.buffer.flush()
 

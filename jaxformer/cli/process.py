@@ -1,4 +1,4 @@
-"""Settings for a process that is ours alone. The library itself changes none of them.
+"""Process-wide settings that the commands make. The library itself changes none of them.
 
 Each is only a default: an environment variable that the user has set wins.
 """

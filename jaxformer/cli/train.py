@@ -23,7 +23,7 @@ def command(
     process_id: hosts.ProcessId = None,
     coordinator_timeout: hosts.Timeout = 120,
 ) -> None:
-    """Train a model. The same command again resumes."""
+    """Train a model. Run the same command again to resume."""
     start(None, training=True)
     from jaxformer.api.running import default_folder, train
     from jaxformer.cli.process import warn_of_idle_gpu
@@ -38,5 +38,5 @@ def command(
     elif reports:
         print(f"{printable(out)}: {result['step']:,} steps, {result['parameters']:,} parameters")
         if result["skipped_steps"]:
-            print(f"Steps skipped as not finite: {result['skipped_steps']}")
+            print(f"Steps skipped because of NaN or infinity: {result['skipped_steps']}")
         print_scores(result)

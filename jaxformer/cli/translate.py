@@ -15,7 +15,10 @@ def command(
         str | None, typer.Option(help="Text to put before each line.", show_default="the run's")
     ] = None,
     beam_size: Annotated[
-        int | None, typer.Option(min=1, help="1 is greedy.", show_default="the run's, or 4")
+        int | None,
+        typer.Option(
+            min=1, help="The number of beams; 1 is greedy.", show_default="the run's, or 4"
+        ),
     ] = None,
     length_penalty: Annotated[
         float | None,
@@ -36,7 +39,7 @@ def command(
 ) -> None:
     """Translate each line of standard input."""
     if n_best > 1 and not as_json:
-        raise InputError("--n-best needs --json, since plain output has one line for each line.")
+        raise InputError("--n-best needs --json, since plain output has one line per input.")
     common.start(plugins)
     from jaxformer.api import load
 

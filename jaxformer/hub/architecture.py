@@ -50,7 +50,7 @@ def find_family(settings: Json, source: Source) -> Family:
     kind = settings.get("model_type")
     if any(str(name).startswith("AutoModel") for name in settings.get("auto_map") or ()):
         raise InputError(
-            f"{source} is defined by code of its own (auto_map in config.json), which is never "
+            f"{source} needs its own Python code (auto_map in config.json), which is never "
             f"run. The supported model types are {', '.join(FAMILIES)}."
         )
     if not isinstance(kind, str) or kind not in FAMILIES:
@@ -78,7 +78,7 @@ def build(
 
 
 def _complete(family: Family, settings: Json) -> Json:
-    """`settings` with the defaults filled in, once nothing in them is beyond us."""
+    """`settings` with the defaults filled in, after checking that all of them are supported."""
     given = {key: value for key, value in settings.items() if value is not None or key in _NULLABLE}
     given |= {key: given[alias] for alias, key in family.aliases.items() if alias in given}
     fixed: Json = family.fixed | {"per_layer_config": {}}
@@ -95,7 +95,10 @@ def _complete(family: Family, settings: Json) -> Json:
             wanted, fits = "a number", type(value) in (int, float)
         else:
             least = 0 if "window" in key else 1
-            wanted, fits = f"a whole number from {least}", type(value) is int and value >= least
+            wanted, fits = (
+                f"a whole number of at least {least}",
+                type(value) is int and value >= least,
+            )
         if not fits:
             raise InputError(f"{key} should be {wanted}, not {json.dumps(value)}.")
     return family.defaults | given

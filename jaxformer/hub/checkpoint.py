@@ -87,7 +87,7 @@ class Checkpoint:
                     self._dtypes[key] = tensor.get_dtype()
 
     def key(self, name: str) -> str:
-        """The one spelling of a tensor's name."""
+        """The canonical form of a tensor's name."""
         module, dot, last = name.removeprefix(self.prefix).rpartition(".")
         return module + dot + _OLD_NAMES.get(last, last)
 

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class _Fit:
-    """A family's nearest model to ours, the switches that differ, and those beyond rewriting."""
+    """A family's nearest model, the settings that differ, and those that no rewrite can fix."""
 
     family: Family
     settings: Json
@@ -49,7 +49,7 @@ def export_hf(
     beam_size: int = 1,
     length_penalty: float = 1.0,
 ) -> str:
-    """Writes a folder in which transformers finds the same outputs. Returns its class there.
+    """Writes a folder that gives the same outputs in transformers. Returns its class there.
 
     `beam_size` and `length_penalty` become the defaults of transformers' `generate`.
     """
@@ -188,7 +188,7 @@ def _tensors(family: Family, model: Model, params: Params) -> dict[str, np.ndarr
 
 
 def _special_ids(model: Model, tokenizer: Tokenizer | None) -> Json:
-    """Spelled out even where there is none, since each family has defaults of its own."""
+    """The special ids, written even when unset, since each family has its own defaults."""
     stops = list(tokenizer.stop_ids) if tokenizer else []
     ids = {
         "pad_token_id": tokenizer.pad_id if tokenizer else 0 if type(model) is Seq2Seq else None,
@@ -239,6 +239,6 @@ def _notices(fit: _Fit, model: Model, tokenizer: Tokenizer | None) -> None:
         logger.info("The exported model reads at most %d tokens.", model.config.max_len)
     if _loses_tokenizer(fit, tokenizer):
         logger.warning(
-            "Load this folder's tokenizer with PreTrainedTokenizerFast.from_pretrained: beside a "
-            "Qwen2 model, AutoTokenizer would cut text by Qwen's rules."
+            "Load this folder's tokenizer with PreTrainedTokenizerFast.from_pretrained: with a "
+            "Qwen2 model, AutoTokenizer would apply Qwen's tokenisation rules."
         )

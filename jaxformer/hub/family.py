@@ -1,4 +1,4 @@
-"""What a family of Hugging Face models is to us: settings and names, each read both ways."""
+"""A family of Hugging Face models: how its settings and tensor names map to ours and back."""
 
 import dataclasses
 import json

@@ -185,14 +185,14 @@ def _load_tokenizer(source: Source) -> Tokenizer | None:
             return Tokenizer.load(folder)
         except marian.UnsupportedError as error:
             logger.warning(
-                "%s So %s takes ids and not text: use transformers' MarianTokenizer to make them.",
+                "%s So %s takes only token ids: use transformers' MarianTokenizer to make them.",
                 error,
                 source,
             )
             return None
     if (folder / "tokenizer_config.json").exists():
         logger.warning(
-            "%s has no tokenizer.json, so the model takes ids and not text. To add one, load the "
+            "%s has no tokenizer.json, so the model takes only token ids. To add one, load the "
             "tokenizer in transformers and call `save_pretrained`.",
             source,
         )

@@ -43,7 +43,7 @@ _OF_CLASS: dict[str, Any] = {
 
 
 def differences(model: Model, target: Model) -> dict[str, tuple[Any, Any]]:
-    """Each switch that matters and differs, with its two values."""
+    """Each setting that affects the outputs and differs, with its two values."""
     ours, theirs = _switches(model), _switches(target)
     return {
         key: (ours[key], theirs[key]) for key in ours if theirs.get(key, ours[key]) != ours[key]
@@ -51,7 +51,7 @@ def differences(model: Model, target: Model) -> dict[str, tuple[Any, Any]]:
 
 
 def can_rewrite(model: Model, key: str, old: Any, new: Any) -> bool:
-    """Whether `rewrite` makes up for changing that switch."""
+    """Whether `rewrite` makes up for changing that setting."""
     if key == "head_bias" and old:
         return isinstance(model, LanguageModel) and model.config.norm == "layernorm"
     if key in ("bias", "qkv_bias", "ffn_bias", "head_bias", "token_types"):

@@ -96,7 +96,7 @@ def export_stablehlo(
     longest = model.config.max_len if isinstance(model, LanguageModel) else text.longest_text(model)
     max_len = longest if max_len is None else arguments.count("max_len", max_len)
     if max_len > longest:
-        raise InputError(f"max_len is {max_len}, but this model reads {longest}. Lower it.")
+        raise InputError(f"max_len is {max_len}, but this model's limit is {longest}. Lower it.")
 
     variables = {"params": jax.device_get(variables["params"])}
     if isinstance(model, Classifier):

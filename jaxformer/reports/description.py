@@ -79,10 +79,10 @@ def description_table(models: Sequence[Description]) -> RenderableType:
     notes = [
         "FLOPs count matrix products, at 2 for each multiply-add.",
         "Attention memory is one row's float32 weights, and quadruples when the length doubles. "
-        "Fused kernels never hold them.",
+        "Flash attention kernels never store them.",
     ]
     if any(model["decoder"] for model in models):
-        notes.append("A translator's token is one of the target and one of the source.")
+        notes.append("For a translator, a token means one target token plus one source token.")
     return Group(table, Text("\n" + " ".join(notes), style="dim"))
 
 

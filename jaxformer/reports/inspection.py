@@ -83,7 +83,7 @@ def _rounded(values: np.ndarray) -> Any:
 
 
 def _packed(weights: np.ndarray) -> str:
-    """Deflated 16-bit codes: 0 for exactly nothing, and otherwise 1 + the weight in steps."""
+    """Compressed 16-bit codes: 0 for a weight of exactly 0, else 1 + the quantised weight."""
     # Signed, since a registered attention may subtract.
     codes = np.rint(weights * STEPS) + np.sign(weights)
     planes = codes.clip(-32767, 32767).astype("<i2").reshape(-1, 1).view(np.uint8).T

@@ -1,4 +1,4 @@
-"""The words of an inspection, which its page, its figures and its summary share."""
+"""The text that an inspection's page, figures and summary share."""
 
 import unicodedata
 
@@ -22,7 +22,7 @@ _LISTED_HEADS = 4
 
 
 def visible(token: str) -> str:
-    """`token` with nothing in it that hides, or that steers a terminal or the text's direction."""
+    """`token` with its invisible, control and text-direction characters made visible."""
     if not token.strip(" "):
         return "␣" * len(token) or "∅"
     return "".join(
@@ -53,7 +53,7 @@ def stream_note(findings: Findings) -> str:
 def head_verdict(attention: Attention) -> str:
     """A sentence on the flagged heads, each named as layer.head."""
     if attention.flags is None:
-        return f"Too few tokens to judge the heads, which takes at least {MIN_QUERIES + 1}."
+        return f"Too few tokens to judge the heads: at least {MIN_QUERIES + 1} are needed."
     groups: dict[str, list[str]] = {}
     for flag in attention.flags:
         key = flag["key"]
@@ -67,7 +67,7 @@ def head_verdict(attention: Attention) -> str:
 
 
 def summary(findings: Findings) -> RenderableType:
-    """The chosen token's way through the last stack, and the heads worth a look."""
+    """The chosen token's residual stream in the last stack, and the flagged heads."""
     tokens, found = findings.tokens, findings.stream_at()
     source, *targets = findings.streams.values()
     lines = [f"{visible(findings.name)}: {len(source.tokens)} tokens"]

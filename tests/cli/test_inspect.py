@@ -39,7 +39,7 @@ def test_json_alone(cli, saved):
         ("abc", ["--layer", 2], "page.html", "from 0 to 1"),
         ("abc", ["--head", 9], "page.html", "no head 9"),
         ("a" * 17, [], "page.html", "limit for this model is 16"),
-        ("abc", [], "notes.txt", "--out names a web page"),
+        ("abc", [], "notes.txt", "--out must be an HTML file"),
     ],
 )
 def test_a_mistake_exits_2_and_keeps_the_old_file(cli, saved, tmp_path, text, more, name, message):

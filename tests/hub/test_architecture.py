@@ -79,7 +79,7 @@ def test_labels_are_in_the_order_of_their_ids(read):
     [
         ("mamba", {}, "unsupported model_type 'mamba'.*gpt2, llama"),
         (None, {}, "no model_type"),
-        ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "code of its own"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "its own Python code"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.*dynamic"),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.*yarn"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "lacks high_freq"),
