@@ -2,8 +2,22 @@
 
 from jaxformer.data.batches import Batch, Rows
 from jaxformer.data.cache import cache_dir
-from jaxformer.data.corpus import Corpus, Split, prepare
+from jaxformer.data.corpus import Corpus, prepare
+from jaxformer.data.formats import DOCUMENTS, LABELLED_TEXTS, PAIRS, DataFormat, Split
 from jaxformer.data.readers.lines import read_lines
 from jaxformer.data.tokenizers.tokenizer import Tokenizer
 
-__all__ = ["Batch", "Corpus", "Rows", "Split", "Tokenizer", "cache_dir", "prepare", "read_lines"]
+__all__ = [
+    "DOCUMENTS",
+    "LABELLED_TEXTS",
+    "PAIRS",
+    "Batch",
+    "Corpus",
+    "DataFormat",
+    "Rows",
+    "Split",
+    "Tokenizer",
+    "cache_dir",
+    "prepare",
+    "read_lines",
+]

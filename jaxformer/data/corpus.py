@@ -1,23 +1,18 @@
 """Prepares a run's data: reads it, splits it, trains the tokenizer and tokenises, each once."""
 
-import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxformer.config import DataConfig
 from jaxformer.data import cache
-from jaxformer.data.documents import Documents
-from jaxformer.data.examples import Labelled, Pairs
+from jaxformer.data.data_files import SPLITS, read_splits
+from jaxformer.data.formats import FORMAT_OF_TASK, DataFormat, Split
 from jaxformer.data.overlap import find_overlap
-from jaxformer.data.sources import SPLITS, read_splits
-from jaxformer.data.splits import Part, Selection, Span
+from jaxformer.data.splits import SplitText
 from jaxformer.data.tokenizers import vocabulary
 from jaxformer.data.tokenizers.tokenizer import Tokenizer
-from jaxformer.data.warnings import count, listing
 from jaxformer.errors import InputError
-
-Split = Documents | Labelled | Pairs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +38,7 @@ class Corpus:
 
 
 def prepare(
-    task: str,
+    data_format: DataFormat | str,
     config: DataConfig,
     length: int,
     *,
@@ -53,85 +48,35 @@ def prepare(
 ) -> Corpus:
     """Those of `splits` that exist, in rows of at most `length` tokens.
 
-    The tokenizer and the labels come from the training split unless they are given.
+    The tokenizer and the labels come from the training split unless they are given. A task's
+    name stands for its format.
     """
-    if config.prefix and task != "translation":
+    data_format = FORMAT_OF_TASK[data_format] if isinstance(data_format, str) else data_format
+    if config.prefix and not data_format.parallel:
         raise InputError("data.prefix goes before a translator's source. Remove it for this task.")
     if tokenizer is None and config.tokenizer not in vocabulary.KINDS:
         tokenizer = _load_tokenizer(config)
-    learns = tokenizer is None or (task == "classification" and labels is None)
-    parts, notes = read_splits(task, config, [*splits, "train"] if learns else splits)
-    if task == "classification" and "train" in parts:
-        found = _labels(parts["train"], notes["train"])
+    labelled = "label" in data_format.roles
+    needs_train = tokenizer is None or (labelled and labels is None)
+    texts, notes = read_splits(data_format, config, [*splits, "train"] if needs_train else splits)
+    if "train" in texts:
+        found = data_format.labels(texts["train"], notes["train"])
         labels = found if labels is None else labels
-    tokenizer = tokenizer or _train_tokenizer(task, config, parts["train"])
+    tokenizer = tokenizer or _train_tokenizer(data_format, config, texts["train"])
     made = {}
-    for name, part in parts.items():
+    for name, text in texts.items():
         if name in splits:
-            made[name] = split = _split(task, name, part, tokenizer, length, config, labels or ())
-            notes[name] += split.notes
-            if name != "train" and "train" in parts:
-                notes[name] += find_overlap(parts["train"], part, config.documents == "line")
+            made[name] = data_format.tokenise(name, text, tokenizer, length, config, labels or ())
+            notes[name] += made[name].notes
+            if name != "train" and "train" in texts:
+                notes[name] += find_overlap(texts["train"], text, config.documents == "line")
     return Corpus(
         tokenizer,
-        tuple(labels) if labels and task == "classification" else None,
+        tuple(labels) if labels and labelled else None,
         made,
-        {name: parts[name].hash for name in made},
-        [f"{name}: {note}" for name in parts for note in notes[name]],
+        {name: texts[name].hash for name in made},
+        [f"{name}: {note}" for name in texts for note in notes[name]],
     )
-
-
-def _split(
-    task: str,
-    name: str,
-    part: Part,
-    tokenizer: Tokenizer,
-    length: int,
-    config: DataConfig,
-    labels: Sequence[str],
-) -> Split:
-    if isinstance(part, Selection) and task == "translation":
-        return Pairs(part, tokenizer, length, config.prefix, training=name == "train")
-    if isinstance(part, Selection):
-        if name == "train" and (new := sorted(set(part.column(1)) - set(labels))):
-            raise InputError(
-                f"The training data has labels that this model lacks: {listing(new, len(new))}. "
-                "Start a new run for the changed data."
-            )
-        return Labelled(part, tokenizer, length, labels)
-    split = Documents(part, tokenizer, length)
-    if name == "train" and split.tokens <= length:
-        raise InputError(
-            f"The training text is too short: it has {count(split.tokens, 'token')}, and one row "
-            f"takes {length + 1}. Add text, or lower model.max_len."
-        )
-    if not split.targets:
-        raise InputError(
-            f"The {name} split is too short: it has no token to predict. Add text, or raise "
-            "data.valid_fraction."
-        )
-    return split
-
-
-def _labels(train: Part, notes: list[str]) -> list[str]:
-    assert isinstance(train, Selection)
-    counts, file = collections.Counter(train.column(1)), train.texts.files[0]
-    labels = sorted(counts)
-    if len(labels) < 2:
-        raise InputError(
-            f"Every row of {file} has the label {labels[0]!r}, and a classifier needs at least "
-            "two. Check data.label_column."
-        )
-    if rare := [repr(label) for label in labels if counts[label] == 1]:
-        few = count(len(rare), "label")
-        notes.append(f"{few} with one training example ({listing(rare, len(rare))}).")
-    spellings = collections.Counter(label.casefold() for label in labels)
-    if twins := [repr(label) for label in labels if spellings[label.casefold()] > 1]:
-        notes.append(
-            f"labels that differ only in letter case are separate classes "
-            f"({listing(sorted(twins, key=str.casefold), len(twins))})."
-        )
-    return labels
 
 
 def _load_tokenizer(config: DataConfig) -> Tokenizer:
@@ -148,21 +93,14 @@ def _load_tokenizer(config: DataConfig) -> Tokenizer:
         raise InputError(f"data.tokenizer is not char, byte or bpe, and: {error}") from None
 
 
-def _train_tokenizer(task: str, config: DataConfig, train: Part) -> Tokenizer:
-    def texts() -> Iterator[str]:
-        if isinstance(train, Span):
-            yield from (text for text, _ in train.pieces())
-            return
-        yield from (config.prefix + text for text in train.column(0))
-        if task == "translation":
-            yield from train.column(1)
-
-    options: dict[str, Any] = {"task": task, "lowercase": config.lowercase}
+def _train_tokenizer(data_format: DataFormat, config: DataConfig, train: SplitText) -> Tokenizer:
+    texts = data_format.tokenizer_texts(train, config)
+    options: dict[str, Any] = {"task": data_format.task, "lowercase": config.lowercase}
     if config.tokenizer == "bpe":
         options["vocab_size"] = config.vocab_size
     folder, _ = cache.entry(
         "tokenizer",
         [train.hash, config.tokenizer, config.prefix, options],
-        lambda out: Tokenizer.train(config.tokenizer, texts(), **options).save(out),
+        lambda out: Tokenizer.train(config.tokenizer, texts, **options).save(out),
     )
     return Tokenizer.load(folder)

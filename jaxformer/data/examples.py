@@ -55,10 +55,10 @@ class Examples:
     """What labelled texts and pairs share."""
 
     def __init__(
-        self, part: Selection, tokenizer: Tokenizer, length: int, prefixes: Sequence[str]
+        self, text: Selection, tokenizer: Tokenizer, length: int, prefixes: Sequence[str]
     ) -> None:
-        key = [part.hash, tokenizer.fingerprint, prefixes]
-        folder, facts = cache.entry("rows", key, lambda f: _tokenise(part, tokenizer, prefixes, f))
+        key = [text.hash, tokenizer.fingerprint, prefixes]
+        folder, facts = cache.entry("rows", key, lambda f: _tokenise(text, tokenizer, prefixes, f))
         opening, closing = template(tokenizer)
         # A decoder must learn to stop, whether or not the template ends a text.
         ending = closing if closing[-1:] == [tokenizer.eos_id] else [*closing, tokenizer.eos_id]
@@ -76,7 +76,7 @@ class Examples:
                 f"A row of {count(length, 'token')} has no room for text beside the tokenizer's "
                 "special tokens. Raise model.max_len or data.max_len."
             )
-        self._part, self._tokenizer, self._length = part, tokenizer, length
+        self._text, self._tokenizer, self._length = text, tokenizer, length
         self._lengths = np.stack([column.lengths for column in self._columns], axis=1)
         self._too_long = np.flatnonzero(self._lengths.max(1) > length)
         self._kept = np.arange(len(self._lengths))
@@ -149,29 +149,29 @@ class Examples:
         if len(self._too_long):
             self.notes.append(
                 f"{verb} {count(len(self._too_long), noun)} longer than {self._length} tokens "
-                f"({self._part.places(self._too_long)}). The longest has {self._lengths.max():,}."
+                f"({self._text.places(self._too_long)}). The longest has {self._lengths.max():,}."
             )
 
     def _column(self, column: int) -> list[str]:
-        return list(self._part.texts.rows(column, self._part.indices[self._kept]))
+        return list(self._text.texts.rows(column, self._text.indices[self._kept]))
 
 
 class Labelled(Examples):
     """Batches hold `inputs` and `mask` [rows, length], and `labels` and `weights` [rows]."""
 
     def __init__(
-        self, part: Selection, tokenizer: Tokenizer, length: int, labels: Sequence[str]
+        self, text: Selection, tokenizer: Tokenizer, length: int, labels: Sequence[str]
     ) -> None:
-        super().__init__(part, tokenizer, length, [""])
+        super().__init__(text, tokenizer, length, [""])
         self._note_too_long("cut", "text")
         names, ids = self.label_names(), {label: i for i, label in enumerate(labels)}
         self._labels = np.array([ids.get(name, -1) for name in names], np.int32)
         if len(unseen := np.flatnonzero(self._labels < 0)):
-            strangers = collections.Counter(repr(names[row]) for row in unseen)
+            new_labels = collections.Counter(repr(names[row]) for row in unseen)
             self.notes.append(
                 f"{count(len(unseen), 'row')} with a label not seen in training "
-                f"({listing(strangers, len(strangers))}) will count as wrong "
-                f"({part.places(unseen)})."
+                f"({listing(new_labels, len(new_labels))}) will count as wrong "
+                f"({text.places(unseen)})."
             )
 
     def texts(self) -> list[str]:
@@ -193,14 +193,14 @@ class Pairs(Examples):
     """Batches hold `source` and `source_mask`, and `inputs`, `targets` and `weights`."""
 
     def __init__(
-        self, part: Selection, tokenizer: Tokenizer, length: int, prefix: str, training: bool
+        self, text: Selection, tokenizer: Tokenizer, length: int, prefix: str, training: bool
     ) -> None:
         if tokenizer.eos_id is None:
             raise InputError(
                 "This tokenizer has no end token, so a translator could never stop. Name one as "
                 "eos_token in its tokenizer_config.json, or use data.tokenizer=bpe."
             )
-        super().__init__(part, tokenizer, length, [prefix, ""])
+        super().__init__(text, tokenizer, length, [prefix, ""])
         self._note_too_long("skipped" if training else "cut", "pair")
         if training:  # The two halves of a cut pair no longer translate each other.
             self._kept = np.delete(self._kept, self._too_long)
@@ -233,10 +233,10 @@ class Pairs(Examples):
 
 
 def _tokenise(
-    part: Selection, tokenizer: Tokenizer, prefixes: Sequence[str], folder: Path
+    text: Selection, tokenizer: Tokenizer, prefixes: Sequence[str], folder: Path
 ) -> dict[str, Any]:
-    if part.texts.characters * len(part.indices) > LARGE * part.texts.records:
-        logger.info("Tokenising %s; later runs reuse the result", count(len(part.indices), "row"))
+    if text.texts.characters * len(text.indices) > LARGE * text.texts.records:
+        logger.info("Tokenising %s; later runs reuse the result", count(len(text.indices), "row"))
     encoder = BulkEncoder(tokenizer)
     for c, prefix in enumerate(prefixes):
         with contextlib.ExitStack() as stack:
@@ -244,7 +244,7 @@ def _tokenise(
             bounds = stack.enter_context((folder / f"{c}.bounds").open("wb"))
             written = 0
             bounds.write(struct.pack("<q", written))
-            for ids, ends in encoder.documents((prefix + text, True) for text in part.column(c)):
+            for ids, ends in encoder.documents((prefix + row, True) for row in text.column(c)):
                 written += out.write(ids.data) // ids.itemsize
                 if ends:
                     bounds.write(struct.pack("<q", written))

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from jaxformer.data import cache
-from jaxformer.data.splits import Part, Selection, Span
+from jaxformer.data.splits import Selection, Span, SplitText
 from jaxformer.data.warnings import count
 
 # Shorter lines of running text, such as headings, repeat by chance.
@@ -13,7 +13,7 @@ _LONG_LINE = 40
 _MOST_LINES = 500_000
 
 
-def find_overlap(train: Part, held_out: Part, by_line: bool) -> list[str]:
+def find_overlap(train: SplitText, held_out: SplitText, by_line: bool) -> list[str]:
     """A note on how much of `held_out` is also in `train`, if any is."""
 
     def build(_: object) -> list[str]:

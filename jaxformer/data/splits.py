@@ -1,8 +1,8 @@
-"""The part of some texts that makes a split, and how validation is carved from training."""
+"""The text of one split, and how a validation split is held out from the training data."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,9 +10,6 @@ from jaxformer.data import cache
 from jaxformer.data.readers.lines import BLOCK
 from jaxformer.data.texts import Texts
 from jaxformer.errors import InputError
-
-# Validating a translator means decoding, and a few thousand pairs settle its scores.
-MOST_VALID_PAIRS = 3000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,41 +62,45 @@ class Selection:
         return self.texts.places(self.indices[rows])
 
 
-Part = Span | Selection
+SplitText = Span | Selection
 
 
-def whole(task: str, texts: Texts) -> Part:
-    """All of `texts`."""
-    if task == "lm":
-        return Span(texts, 0, int(texts.bounds()[-1]))
-    return Selection(texts, np.arange(texts.records))
+def hold_out_rows(
+    texts: Texts,
+    fraction: float,
+    minimum: str,
+    *,
+    strata: Sequence[str] | None = None,
+    most: int | None = None,
+) -> tuple[Selection, Selection]:
+    """(train, valid), with `fraction` of each stratum's rows in valid, and at most `most`.
 
-
-def carve(task: str, texts: Texts, fraction: float) -> tuple[Part, Part]:
-    """(train, valid). The run's seed plays no part, so every run validates on the same text."""
-    if task == "lm":
-        cut = _tail(texts, fraction)
-        return Span(texts, 0, cut), Span(texts, cut, int(texts.bounds()[-1]))
+    `minimum` tells the user how much data that takes.
+    """
     # RandomState, unlike Generator, gives the same numbers in every NumPy release.
     order = np.random.RandomState(0).permutation(texts.records)
     groups = [order]
-    if task == "classification":
-        labels = list(texts.rows(1, np.arange(texts.records)))
-        by_label: dict[str, list[int]] = {}
+    if strata is not None:
+        members: dict[str, list[int]] = {}
         for index in order.tolist():
-            by_label.setdefault(labels[index], []).append(index)
-        groups = [np.array(group) for group in by_label.values()]
+            members.setdefault(strata[index], []).append(index)
+        groups = [np.array(group) for group in members.values()]
     held = np.zeros(texts.records, bool)
     for group in groups:
         size = min(max(1, round(fraction * len(group))), len(group) - 1)
-        held[group[: min(size, MOST_VALID_PAIRS) if task == "translation" else size]] = True
+        held[group[:size][:most]] = True
     if not held.any():
-        need = "two rows with the same label" if task == "classification" else "two pairs"
         raise InputError(
             f"{texts.files[0]} is too short to hold out a validation split, which takes at least "
-            f"{need}. Add data, check the columns, or set data.valid."
+            f"{minimum}. Add data, check the columns, or set data.valid."
         )
     return Selection(texts, np.flatnonzero(~held)), Selection(texts, np.flatnonzero(held))
+
+
+def hold_out_tail(texts: Texts, fraction: float) -> tuple[Span, Span]:
+    """(train, valid), with about the last `fraction` of the characters in valid."""
+    cut = _tail(texts, fraction)
+    return Span(texts, 0, cut), Span(texts, cut, int(texts.bounds()[-1]))
 
 
 def _tail(texts: Texts, fraction: float) -> int:

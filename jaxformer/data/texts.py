@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import logging
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,15 @@ import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data import cache
-from jaxformer.data.readers import records, tables
 from jaxformer.data.readers.lines import BLOCK
-from jaxformer.data.warnings import SHOWN, Notes, count, listing, places
+from jaxformer.data.warnings import SHOWN, ReadWarnings, count, listing, places
 from jaxformer.errors import InputError
 
-ROLES = {"lm": ["text"], "classification": ["text", "label"], "translation": ["source", "target"]}
+# The line on which a record starts, and its text in each column. A long document comes in
+# pieces, and the line is None for all but the first.
+Record = tuple[int | None, Sequence[str]]
+Reader = Callable[[tuple[Path, ...], DataConfig, ReadWarnings], Iterator[Record]]
+
 # Work on more bytes than this is slow enough to announce.
 LARGE = 20 << 20
 
@@ -70,30 +73,32 @@ class Texts:
         return places([(self.files[file], line) for file, line in origins], len(indices))
 
 
-def read_texts(task: str, groups: list[tuple[Path, ...]], config: DataConfig) -> Texts:
+def read_texts(
+    read: Reader, roles: Sequence[str], groups: list[tuple[Path, ...]], config: DataConfig
+) -> Texts:
     """Reads files, or pairs of parallel files, unless the cache has their content already."""
     paths = [path for group in groups for path in group]
     stamps = _stamps(paths)
     settings = ["encoding", "documents", "delimiter", "header"]
-    settings += [f"{role}_column" for role in ROLES[task]]
+    settings += [f"{role}_column" for role in roles]
     contents = [[(path.name, cache.file_digest(path)) for path in group] for group in groups]
 
     def build(folder: Path) -> dict[str, Any]:
         if (size := sum(size for size, _ in stamps)) > LARGE:
             logger.info("Reading %s of %d MB", count(len(paths), "file"), size >> 20)
-        notes = Notes()
-        facts = _write(folder, len(ROLES[task]), _pieces(task, groups, config, notes))
+        warnings = ReadWarnings()
+        facts = _write(folder, len(roles), (read(group, config, warnings) for group in groups))
         if stamps != _stamps(paths):
             raise InputError(f"{paths[0]} changed while it was read. Run again when it is whole.")
         name = listing(paths, len(paths))
-        if facts["records"] < notes.skipped:
-            raise InputError(f"Most of {name} is unusable: {' '.join(notes.sentences())}")
+        if facts["records"] < warnings.skipped:
+            raise InputError(f"Most of {name} is unusable: {' '.join(warnings.sentences())}")
         if not facts["records"]:
             raise InputError(f"{name} is empty: it has no text to use. Check the path.")
-        return facts | {"files": [group[0].name for group in groups], "notes": notes.sentences()}
+        return facts | {"files": [group[0].name for group in groups], "notes": warnings.sentences()}
 
     folder, facts = cache.entry(
-        "text", [task, contents, [getattr(config, s) for s in settings]], build
+        "text", [roles, contents, [getattr(config, s) for s in settings]], build
     )
     return Texts(folder, **facts)
 
@@ -102,27 +107,7 @@ def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
     return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
 
 
-# The texts for each column, and the (file, line) of the record that they open or None to go on.
-_Piece = tuple[Sequence[str], tuple[int, int] | None]
-
-
-def _pieces(
-    task: str, groups: list[tuple[Path, ...]], config: DataConfig, notes: Notes
-) -> Iterator[_Piece]:
-    for file, (path, *other) in enumerate(groups):
-        if task == "lm":
-            for text, opens in records.read_documents(path, config, notes):
-                yield [text], (file, 0) if opens else None
-            continue
-        if other:
-            rows = records.read_parallel(path, other[0], config, notes)
-        else:
-            rows = tables.read_table(path, ROLES[task], config, notes)
-        for line, texts in rows:
-            yield texts, (file, line)
-
-
-def _write(folder: Path, width: int, pieces: Iterator[_Piece]) -> dict[str, Any]:
+def _write(folder: Path, width: int, sources: Iterator[Iterator[Record]]) -> dict[str, Any]:
     names = [f"{column}.{kind}" for kind in ("txt", "bounds") for column in range(width)]
     records = characters = 0
     sizes = [0] * width
@@ -136,14 +121,15 @@ def _write(folder: Path, width: int, pieces: Iterator[_Piece]) -> dict[str, Any]
                 sizes[column] += files[column].write(b"\n" if records else b"")
                 files[width + column].write(struct.pack("<q", sizes[column]))
 
-        for texts, origin in pieces:
-            if origin:
-                write_bounds()
-                origins.write(struct.pack("<qq", *origin))
-                records += 1
-            characters += len(texts[0])
-            for column, text in enumerate(texts):
-                sizes[column] += files[column].write(text.encode())
+        for number, source in enumerate(sources):
+            for line, texts in source:
+                if line is not None:
+                    write_bounds()
+                    origins.write(struct.pack("<qq", number, line))
+                    records += 1
+                characters += len(texts[0])
+                for column, text in enumerate(texts):
+                    sizes[column] += files[column].write(text.encode())
         write_bounds()
     content = hashlib.sha256("".join(cache.file_digest(folder / n) for n in names).encode())
     return {"hash": content.hexdigest(), "records": records, "characters": characters}

@@ -27,7 +27,7 @@ def places(first: list[tuple[str, int]], total: int) -> str:
     return "; ".join(groups) + (", …" if total > len(first) else "")
 
 
-class Notes:
+class ReadWarnings:
     """What a reader has to say about its files."""
 
     def __init__(self) -> None:

@@ -121,7 +121,7 @@ def test_a_carved_split_is_stratified(write):
     assert collections.Counter(valid.label_names()) == {"a": 10, "b": 2, "c": 1}
     assert len({*train.texts(), *valid.texts()}) == train.examples + valid.examples == 123
     assert corpus.labels == ("a", "b", "c", "d")
-    assert corpus.notes == ["train: 2 labels with one training example ('c', 'd')."]
+    assert corpus.notes == ["train: found 2 labels with one training example ('c', 'd')."]
 
 
 def test_a_carved_split_of_pairs_is_capped(pairs):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from jaxformer.data import cache
 from jaxformer.data.datasets import toys
+from jaxformer.data.formats import DOCUMENTS, LABELLED_TEXTS, PAIRS, DataFormat
 from jaxformer.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 class DataSet:
     """The files of each split. Without an address they are generated."""
 
-    task: str
+    format: DataFormat
     splits: Mapping[str, tuple[str, ...]]
     address: str | None = None
 
@@ -30,14 +31,14 @@ def _multi30k(ending: str, folder: str) -> DataSet:
         s: (stem + ending.format("en"), stem + ending.format("de")) for s, stem in stems.items()
     }
     commit = "a3d2e0d26b56f3846f66a952536ffed4e401d05a"
-    return DataSet("translation", files, f"{_GITHUB}/multi30k/dataset/{commit}/data/task1/{folder}")
+    return DataSet(PAIRS, files, f"{_GITHUB}/multi30k/dataset/{commit}/data/task1/{folder}")
 
 
 _GITHUB = "https://raw.githubusercontent.com"
 _TOY_FILES = {split: (f"{split}.tsv",) for split in ("train", "valid", "test")}
 DATA_SETS = {
     "shakespeare": DataSet(
-        "lm",
+        DOCUMENTS,
         {"train": ("input.txt",)},
         f"{_GITHUB}/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e"
         "/data/tinyshakespeare",
@@ -45,14 +46,14 @@ DATA_SETS = {
     "multi30k": _multi30k(".{}.gz", "raw"),
     "multi30k-tok": _multi30k(".lc.norm.tok.{}", "tok"),
     "banking77": DataSet(
-        "classification",
+        LABELLED_TEXTS,
         {"train": ("train.csv",), "test": ("test.csv",)},
         f"{_GITHUB}/PolyAI-LDN/task-specific-datasets/57ec275d8078af65b7731c2a98be812d844a6d6b"
         "/banking_data",
     ),
-    "python-docs": DataSet("lm", {"train": ("python-docs.txt",)}),
-    "toy-translation": DataSet("translation", _TOY_FILES),
-    "toy-classification": DataSet("classification", _TOY_FILES),
+    "python-docs": DataSet(DOCUMENTS, {"train": ("python-docs.txt",)}),
+    "toy-translation": DataSet(PAIRS, _TOY_FILES),
+    "toy-classification": DataSet(LABELLED_TEXTS, _TOY_FILES),
 }
 CHECKSUMS = {
     "banking77/test.csv": ("d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d"),

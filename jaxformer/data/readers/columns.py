@@ -135,10 +135,10 @@ def _cannot_tell(names: Sequence[str] | None, width: int, missing: list[str], fi
     roles = " and the ".join(missing)
     keys = " and ".join(f"data.{role}_column" for role in missing)
     if width == 1:
-        mend = "give data.train=[SOURCE_FILE,TARGET_FILE]" if "target" in missing else "add one"
+        fix = "give data.train=[SOURCE_FILE,TARGET_FILE]" if "target" in missing else "add one"
         return (
             f"{file} has one column, so the {missing[-1]} is missing. Set data.delimiter if its "
-            f"cells are not separated by commas, semicolons or tabs, or {mend}."
+            f"cells are not separated by commas, semicolons or tabs, or {fix}."
         )
     if names:
         listed = ", ".join(map(repr, names))

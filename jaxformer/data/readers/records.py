@@ -11,28 +11,28 @@ from jaxformer.config import DataConfig
 from jaxformer.data.readers import tables
 from jaxformer.data.readers.delimited import Row
 from jaxformer.data.readers.lines import open_binary, read_chunks, read_lines
-from jaxformer.data.warnings import Notes, count, listing
+from jaxformer.data.warnings import ReadWarnings, count, listing
 from jaxformer.errors import InputError
 
 _BREAKS = {"line": re.compile(r"\n(?:[ \t]*\n)*"), "paragraph": re.compile(r"\n(?:[ \t]*\n)+")}
 _CLUTTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
-_MENDS = {
+_FIXES = {
     **dict.fromkeys((".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"), "Unpack it first."),
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save it as CSV in UTF-8."),
     **dict.fromkeys((".pdf", ".docx", ".doc", ".rtf"), "Save it as plain text in UTF-8."),
 }
 
 
-def find_files(pattern: str, only_tables: bool, notes: Notes) -> list[Path]:
+def find_files(pattern: str, only_tables: bool, warnings: ReadWarnings) -> list[Path]:
     """The files that a path, folder or glob names, in an order that is the same everywhere."""
     path = Path(os.path.expanduser(pattern))
     found = [path] if os.path.exists(path) else map(Path, glob.glob(str(path), recursive=True))
     files: set[Path] = set()
     for item in found if pattern else ():
-        files.update(_in_folder(item, only_tables, notes) if item.is_dir() else [item])
+        files.update(_in_folder(item, only_tables, warnings) if item.is_dir() else [item])
     for file in files:
-        if mend := _MENDS.get(tables.suffix(file)):
-            raise InputError(f"{file} is a {tables.suffix(file)} file, which is not read. {mend}")
+        if fix := _FIXES.get(tables.suffix(file)):
+            raise InputError(f"{file} is a {tables.suffix(file)} file, which is not read. {fix}")
         if not file.is_file():
             raise InputError(f"{file} is not a regular file. Write the text to one first.")
         if not os.access(file, os.R_OK):
@@ -40,7 +40,7 @@ def find_files(pattern: str, only_tables: bool, notes: Notes) -> list[Path]:
     return sorted(files, key=lambda file: file.parts)
 
 
-def _in_folder(folder: Path, only_tables: bool, notes: Notes) -> list[Path]:
+def _in_folder(folder: Path, only_tables: bool, warnings: ReadWarnings) -> list[Path]:
     def shown(path: Path) -> bool:
         parts = path.relative_to(folder).parts
         return not any(part.startswith(".") or part.lower() in _CLUTTER for part in parts)
@@ -51,14 +51,16 @@ def _in_folder(folder: Path, only_tables: bool, notes: Notes) -> list[Path]:
         return files
     if others := [path.name for path in files if tables.suffix(path) not in tables.SUFFIXES]:
         left_out = f"{count(len(others), 'file')} ({listing(others, len(others))})"
-        notes.remarks.append(f"read the folder's tables, and left out {left_out}.")
+        warnings.remarks.append(f"read the folder's tables, and left out {left_out}.")
     return kept
 
 
-def read_documents(path: Path, config: DataConfig, notes: Notes) -> Iterator[tuple[str, bool]]:
+def read_documents(
+    path: Path, config: DataConfig, warnings: ReadWarnings
+) -> Iterator[tuple[str, bool]]:
     """Pieces of text of bounded size, each with whether it opens a new document."""
     if tables.suffix(path) in tables.SUFFIXES or config.text_column is not None:
-        for _, (text,) in tables.read_table(path, ["text"], config, notes):
+        for _, (text,) in tables.read_table(path, ["text"], config, warnings):
             yield text, True
         return
     with open_binary(path) as stream:
@@ -79,10 +81,12 @@ def read_documents(path: Path, config: DataConfig, notes: Notes) -> Iterator[tup
                     yield part.lstrip("\n") if opens and config.documents != "file" else part, opens
                     opens = False
     if opens:
-        notes.empty_files.append(path.name)
+        warnings.empty_files.append(path.name)
 
 
-def read_parallel(source: Path, target: Path, config: DataConfig, notes: Notes) -> Iterator[Row]:
+def read_parallel(
+    source: Path, target: Path, config: DataConfig, warnings: ReadWarnings
+) -> Iterator[Row]:
     """The line number and the two texts of each pair of lines."""
     with open_binary(source) as left, open_binary(target) as right:
         sides = (
@@ -98,7 +102,7 @@ def read_parallel(source: Path, target: Path, config: DataConfig, notes: Notes) 
             if all(texts):
                 yield number, texts
             elif any(texts):
-                notes.skip(f"with no {'target' if texts[0] else 'source'}", source.name, number)
+                warnings.skip(f"with no {'target' if texts[0] else 'source'}", source.name, number)
     # Blank lines at the end of one file are harmless; any other difference misaligns the pairs.
     if lengths[0] != lengths[1] and last_text[0] != last_text[1]:
         raise InputError(

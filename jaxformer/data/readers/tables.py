@@ -14,7 +14,7 @@ from jaxformer.config import DataConfig
 from jaxformer.data.readers import columns, delimited
 from jaxformer.data.readers.delimited import Row
 from jaxformer.data.readers.lines import open_binary, read_lines
-from jaxformer.data.warnings import Notes
+from jaxformer.data.warnings import ReadWarnings
 from jaxformer.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")
@@ -31,26 +31,28 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_table(path: Path, roles: Iterable[str], config: DataConfig, notes: Notes) -> Iterator[Row]:
+def read_table(
+    path: Path, roles: Iterable[str], config: DataConfig, warnings: ReadWarnings
+) -> Iterator[Row]:
     """The line number and one text for each role, for each row that has them all."""
     wanted = {role: getattr(config, f"{role}_column") for role in roles}
     with open_binary(path) as stream:
         if suffix(path) == ".parquet":
-            rows = _from_records(_parquet(stream, path), wanted, path, notes)
+            rows = _from_records(_parquet(stream, path), wanted, path, warnings)
         else:
             lines = read_lines(stream, path, config.encoding)
             head = _first(lines)
             lines = itertools.chain(head, lines)
             first = next((line.strip() for line in head if line.strip()), "")
             if suffix(path) in (".jsonl", ".ndjson", ".json") or re.match(r'{\s*".*}$', first):
-                rows = _from_records(_json(lines, first, path), wanted, path, notes)
+                rows = _from_records(_json(lines, first, path), wanted, path, warnings)
             else:
-                rows = _from_delimited(lines, head, wanted, config, path, notes)
+                rows = _from_delimited(lines, head, wanted, config, path, warnings)
         for line, cells in rows:
             if all(cells):
                 yield line, cells
             else:
-                notes.skip(f"with no {list(wanted)[cells.index('')]}", path.name, line)
+                warnings.skip(f"with no {list(wanted)[cells.index('')]}", path.name, line)
 
 
 def _first(items: Iterator[T]) -> list[T]:
@@ -68,7 +70,7 @@ def _from_delimited(
     wanted: columns.Wanted,
     config: DataConfig,
     path: Path,
-    notes: Notes,
+    warnings: ReadWarnings,
 ) -> Iterator[Row]:
     delimiter = config.delimiter
     if head and (declared := re.fullmatch(r'"?sep=(.)"?', head[0], re.IGNORECASE)):  # Excel's.
@@ -86,9 +88,9 @@ def _from_delimited(
     if at is not None:
         (line, names), above, sample = sample[at], sample[:at], sample[at + 1 :]
         for number, _ in above:
-            notes.skip("above the header", path.name, number)
+            warnings.skip("above the header", path.name, number)
         if guessed:
-            notes.remarks.append(
+            warnings.remarks.append(
                 f"took line {line} of {path.name} for a header. If it is data, set "
                 "data.header=false."
             )
@@ -101,10 +103,10 @@ def _from_delimited(
         width = max(max(i for i, name in enumerate(names) if name), *positions) + 1
     for line, cells in itertools.chain(sample, rows):
         if cells == names:
-            notes.skip("repeating the header", path.name, line)
+            warnings.skip("repeating the header", path.name, line)
         elif any(cells[width:]):
             reason = f"with more than {width} cells; quote any text that holds {delimiter!r}"
-            notes.skip(reason, path.name, line)
+            warnings.skip(reason, path.name, line)
         else:
             yield line, [cells[i] if i < len(cells) else "" for i in positions]
 
@@ -163,7 +165,7 @@ def _parquet(stream: Any, path: Path) -> Records:
 
 
 def _from_records(
-    records: Records, wanted: columns.Wanted, path: Path, notes: Notes
+    records: Records, wanted: columns.Wanted, path: Path, warnings: ReadWarnings
 ) -> Iterator[Row]:
     flat = ((line, _fields(record)) for line, record in records)
     sample = _first(flat)
@@ -182,7 +184,7 @@ def _from_records(
                 )
             cells.append(cell)
         if any(map(_SURROGATE.search, cells)):
-            notes.skip("with half of a Unicode surrogate pair", path.name, line)
+            warnings.skip("with half of a Unicode surrogate pair", path.name, line)
         else:
             yield line, cells
 

@@ -40,7 +40,7 @@ class BulkEncoder:
         elif self.kind:
             self._encode = fast_encode.by_table(tokenizer, self.kind, self.dtype)
         self._unknown = 0
-        self._strangers: set[str] = set()
+        self._unknown_characters: set[str] = set()
 
     def documents(self, pieces: Iterable[tuple[str, bool]]) -> Iterator[tuple[np.ndarray, bool]]:
         """The ids of documents that come in pieces, each with whether its document ends there."""
@@ -56,7 +56,7 @@ class BulkEncoder:
         """A note on the text so far that the vocabulary lacks, if any."""
         if not self._unknown:
             return []
-        examples = ", ".join(map(repr, sorted(self._strangers)[:SHOWN]))
+        examples = ", ".join(map(repr, sorted(self._unknown_characters)[:SHOWN]))
         unit = "unknown character" if self.kind else "unknown piece"
         token = self.tokenizer.pieces([self.tokenizer.unk_id or 0])[0]
         return [f"{count(self._unknown, unit)} became {token}{f' ({examples})' * bool(examples)}."]
@@ -71,10 +71,10 @@ class BulkEncoder:
             return
         found = int(np.count_nonzero(np.concatenate(encoded) == unknown))
         self._unknown += found
-        if found and len(self._strangers) < SHOWN:
+        if found and len(self._unknown_characters) < SHOWN:
             seen = list(set().union(*texts))
             pairs = zip(seen, self._encode(seen), strict=True)
-            self._strangers.update(character for character, ids in pairs if unknown in ids)
+            self._unknown_characters.update(character for character, ids in pairs if unknown in ids)
 
     def _recut(self, pieces: Iterable[tuple[str, bool]]) -> Iterator[tuple[str, int, bool]]:
         """Cuts long documents between tokens: (text, leading ids to drop, whether it ends).

@@ -1,0 +1,221 @@
+"""The three forms that a task's data can take: documents, labelled texts and pairs.
+
+A task declares its format. Everything that differs between formats is here, so the rest of the
+package never asks which task it serves.
+"""
+
+import abc
+import collections
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from jaxformer.config import DataConfig
+from jaxformer.data import splits
+from jaxformer.data.documents import Documents
+from jaxformer.data.examples import Labelled, Pairs
+from jaxformer.data.readers import records, tables
+from jaxformer.data.splits import Selection, Span, SplitText
+from jaxformer.data.texts import Record, Texts
+from jaxformer.data.tokenizers.tokenizer import Tokenizer
+from jaxformer.data.warnings import ReadWarnings, count, listing
+from jaxformer.errors import InputError
+
+Split = Documents | Labelled | Pairs
+
+# Validating a translator means decoding, and a few thousand pairs settle its scores.
+MOST_VALID_PAIRS = 3000
+
+
+class DataFormat(abc.ABC):
+    """How one form of data is read, split and tokenised. The defaults suit rows of a table."""
+
+    # The task whose special tokens a trained tokenizer gets, and which messages name.
+    task: ClassVar[str]
+    # The columns of a record. Each has a setting, such as `data.text_column`.
+    roles: ClassVar[tuple[str, ...]]
+    # Whether a file may be plain text, and need not be a table.
+    plain_text: ClassVar[bool] = False
+    # Whether a split may be two parallel files, and a source may have a prefix.
+    parallel: ClassVar[bool] = False
+
+    def read(
+        self, files: tuple[Path, ...], config: DataConfig, warnings: ReadWarnings
+    ) -> Iterator[Record]:
+        """The records of one file, or of two parallel files."""
+        return tables.read_table(files[0], self.roles, config, warnings)
+
+    def whole(self, texts: Texts) -> SplitText:
+        """All of `texts` as one split."""
+        return Selection(texts, np.arange(texts.records))
+
+    @abc.abstractmethod
+    def hold_out(
+        self, texts: Texts, fraction: float, notes: list[str]
+    ) -> tuple[SplitText, SplitText]:
+        """(train, valid). The run's seed plays no part, so every run validates on the same text."""
+
+    def labels(self, train: SplitText, notes: list[str]) -> list[str] | None:
+        """The classes of the training split, in sorted order, if this format has any."""
+        return None
+
+    @abc.abstractmethod
+    def tokenizer_texts(self, train: SplitText, config: DataConfig) -> Iterator[str]:
+        """The text that a tokenizer is trained on."""
+
+    @abc.abstractmethod
+    def tokenise(
+        self,
+        name: str,
+        text: SplitText,
+        tokenizer: Tokenizer,
+        length: int,
+        config: DataConfig,
+        labels: Sequence[str],
+    ) -> Split:
+        """The split called `name`, ready to give rows of at most `length` tokens."""
+
+
+class DocumentFormat(DataFormat):
+    """Running text, from plain files or from one column of a table."""
+
+    task, roles, plain_text = "lm", ("text",), True
+
+    def read(
+        self, files: tuple[Path, ...], config: DataConfig, warnings: ReadWarnings
+    ) -> Iterator[Record]:
+        for text, opens in records.read_documents(files[0], config, warnings):
+            yield 0 if opens else None, [text]
+
+    def whole(self, texts: Texts) -> Span:
+        return Span(texts, 0, int(texts.bounds()[-1]))
+
+    def hold_out(self, texts: Texts, fraction: float, notes: list[str]) -> tuple[Span, Span]:
+        return splits.hold_out_tail(texts, fraction)
+
+    def tokenizer_texts(self, train: SplitText, config: DataConfig) -> Iterator[str]:
+        assert isinstance(train, Span)
+        return (text for text, _ in train.pieces())
+
+    def tokenise(
+        self,
+        name: str,
+        text: SplitText,
+        tokenizer: Tokenizer,
+        length: int,
+        config: DataConfig,
+        labels: Sequence[str],
+    ) -> Documents:
+        assert isinstance(text, Span)
+        split = Documents(text, tokenizer, length)
+        if name == "train" and split.tokens <= length:
+            raise InputError(
+                f"The training text is too short: it has {count(split.tokens, 'token')}, and one "
+                f"row takes {length + 1}. Add text, or lower model.max_len."
+            )
+        if not split.targets:
+            raise InputError(
+                f"The {name} split is too short: it has no token to predict. Add text, or raise "
+                "data.valid_fraction."
+            )
+        return split
+
+
+class LabelledTextFormat(DataFormat):
+    """A table in which each row has a text and its label."""
+
+    task, roles = "classification", ("text", "label")
+
+    def hold_out(
+        self, texts: Texts, fraction: float, notes: list[str]
+    ) -> tuple[Selection, Selection]:
+        labels = list(texts.rows(1, np.arange(texts.records)))
+        return splits.hold_out_rows(texts, fraction, "two rows with the same label", strata=labels)
+
+    def labels(self, train: SplitText, notes: list[str]) -> list[str]:
+        assert isinstance(train, Selection)
+        counts, file = collections.Counter(train.column(1)), train.texts.files[0]
+        labels = sorted(counts)
+        if len(labels) < 2:
+            raise InputError(
+                f"Every row of {file} has the label {labels[0]!r}, and a classifier needs at least "
+                "two. Check data.label_column."
+            )
+        if rare := [repr(label) for label in labels if counts[label] == 1]:
+            few = count(len(rare), "label")
+            notes.append(f"found {few} with one training example ({listing(rare, len(rare))}).")
+        spellings = collections.Counter(label.casefold() for label in labels)
+        if twins := [repr(label) for label in labels if spellings[label.casefold()] > 1]:
+            notes.append(
+                f"labels that differ only in letter case are separate classes "
+                f"({listing(sorted(twins, key=str.casefold), len(twins))})."
+            )
+        return labels
+
+    def tokenizer_texts(self, train: SplitText, config: DataConfig) -> Iterator[str]:
+        assert isinstance(train, Selection)
+        return train.column(0)
+
+    def tokenise(
+        self,
+        name: str,
+        text: SplitText,
+        tokenizer: Tokenizer,
+        length: int,
+        config: DataConfig,
+        labels: Sequence[str],
+    ) -> Labelled:
+        assert isinstance(text, Selection)
+        if name == "train" and (new := sorted(set(text.column(1)) - set(labels))):
+            raise InputError(
+                f"The training data has labels that this model lacks: {listing(new, len(new))}. "
+                "Start a new run for the changed data."
+            )
+        return Labelled(text, tokenizer, length, labels)
+
+
+class PairFormat(DataFormat):
+    """A source and a target, from a table or from two files with one sentence on each line."""
+
+    task, roles, parallel = "translation", ("source", "target"), True
+
+    def read(
+        self, files: tuple[Path, ...], config: DataConfig, warnings: ReadWarnings
+    ) -> Iterator[Record]:
+        if len(files) == 2:
+            return records.read_parallel(files[0], files[1], config, warnings)
+        return super().read(files, config, warnings)
+
+    def hold_out(
+        self, texts: Texts, fraction: float, notes: list[str]
+    ) -> tuple[Selection, Selection]:
+        if round(fraction * texts.records) > MOST_VALID_PAIRS:
+            notes.append(
+                f"held out {MOST_VALID_PAIRS:,} pairs, which is the most that data.valid_fraction "
+                "takes. To validate on more, set data.valid."
+            )
+        return splits.hold_out_rows(texts, fraction, "two pairs", most=MOST_VALID_PAIRS)
+
+    def tokenizer_texts(self, train: SplitText, config: DataConfig) -> Iterator[str]:
+        assert isinstance(train, Selection)
+        yield from (config.prefix + text for text in train.column(0))
+        yield from train.column(1)
+
+    def tokenise(
+        self,
+        name: str,
+        text: SplitText,
+        tokenizer: Tokenizer,
+        length: int,
+        config: DataConfig,
+        labels: Sequence[str],
+    ) -> Pairs:
+        assert isinstance(text, Selection)
+        return Pairs(text, tokenizer, length, config.prefix, training=name == "train")
+
+
+DOCUMENTS, LABELLED_TEXTS, PAIRS = DocumentFormat(), LabelledTextFormat(), PairFormat()
+# For callers that have a config and must not import JAX, as the tasks do.
+FORMAT_OF_TASK: dict[str, DataFormat] = {f.task: f for f in (DOCUMENTS, LABELLED_TEXTS, PAIRS)}
