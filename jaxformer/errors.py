@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A mistake in a config, file or argument. The message names the cause and the mend."""
+    """A mistake in a config, file or argument. The message names the cause and the fix."""
 
 
 class RunError(RuntimeError):

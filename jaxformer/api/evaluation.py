@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from jaxformer.config.files import Overrides, parse_overrides
-from jaxformer.data import prepare
 from jaxformer.distributed.mesh import BatchSharder, build_mesh, sharded_params, shardings
 from jaxformer.errors import InputError
 from jaxformer.models import Encoder
@@ -39,10 +38,8 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
     if not (config.data.train or config.data.valid or config.data.test):
         raise InputError(f"{model} has no data of its own. Give data.test=FILE.")
 
-    corpus = prepare(
-        config.task,
-        config.data,
-        config.length,
+    corpus = TASKS[config.task].prepare_data(
+        config,
         tokenizer=stored.tokenizer,
         labels=stored.labels,
         splits=splits or ("valid", "test"),

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from jaxformer.config import RunConfig, Settings, from_dict, presets, read_settings
 from jaxformer.config.files import Overrides, Source, parse_overrides
-from jaxformer.data import prepare
 from jaxformer.models import Model
 from jaxformer.runs.stored_model import read_architecture
 from jaxformer.tasks import TASKS
@@ -31,12 +30,13 @@ def architecture(source: str | os.PathLike[str], overrides: Overrides = ()) -> M
     settings = inherit(read_settings(source, overrides))
     config = from_dict(RunConfig, settings)
     sized = "vocab_size" in (settings.get("model") or {})
-    if config.data.train is None or (sized and config.task != "classification"):
+    task = TASKS[config.task]
+    if config.data.train is None or (sized and not task.has_labels):
         return _guessing_sizes(settings)[1]
-    corpus = prepare(config.task, config.data, config.length, splits=("train",))
+    corpus = task.prepare_data(config, splits=("train",))
     if not sized:
         config = with_vocabulary(config, settings, corpus.tokenizer.vocab_size)
-    return TASKS[config.task].build_model(config, len(corpus.labels or ()))
+    return task.build_model(config, len(corpus.labels or ()))
 
 
 def without_data(source: Source, overrides: Overrides = ()) -> tuple[RunConfig, Model]:

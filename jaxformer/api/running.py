@@ -1,24 +1,30 @@
 """`train` and `ablate`."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxformer.config import read_settings
 from jaxformer.config.files import Overrides, Source
 from jaxformer.config.study import read_study
+from jaxformer.distributed import hosts
 from jaxformer.distributed.mesh import build_mesh
 from jaxformer.errors import RunError
+from jaxformer.planning.preflight import preflight
+from jaxformer.runs.checkpoints import saved_steps
 from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.results import write_figures
+from jaxformer.training import compilation, resume
 from jaxformer.training.compiled_step import CompiledStep
-from jaxformer.training.loop import fit, preflight
-from jaxformer.training.prepared_run import prepare_run
-from jaxformer.training.progress import Display
-from jaxformer.training.resume import check_same_run
+from jaxformer.training.prepared_run import PreparedRun, prepare_run
+from jaxformer.training.progress import Display, ProgressBar
 from jaxformer.training.signals import stop_requests
-from jaxformer.training.trainer import Run
+from jaxformer.training.trainer import Trainer, fit
 
 logger = logging.getLogger(__name__)
 Folder = str | os.PathLike[str]
@@ -36,22 +42,43 @@ def train(
     folder = RunFolder(default_folder(config, "run") if out is None else out)
     if not folder.holds_run():
         folder.check_vacant()
-    job = prepare_run(settings, folder)
-    check_same_run(folder, job)
-    program = CompiledStep(job.config, job.task.model, build_mesh(job.config.mesh))
-    for note in job.task.corpus.notes:
+    run = prepare_run(settings, folder)
+    resume.check_same_run(folder, run)
+    compiled = CompiledStep(run.config, run.task.model, build_mesh(run.config.mesh))
+    for note in run.task.corpus.notes:
         logger.warning("%s", note)
-    logger.info("%s", preflight(job, program))
-    with Display(progress) as display, stop_requests() as stop:
-        (result,) = fit([Run(job, program, folder, display, folder.path.name, alone=True)], stop)
+    logger.info("%s", preflight(run, compiled))
+    result = _train(run, compiled, folder, progress)
     if result["status"] == "diverged":
         raise RunError(
             f"The run diverged at step {result['step']}: from there on its loss or gradient was "
             "not finite. No such value reached the weights. In a new folder, try a lower "
-            f"optimizer.learning_rate than {job.config.optimizer.learning_rate:g}, more "
+            f"optimizer.learning_rate than {run.config.optimizer.learning_rate:g}, more "
             "optimizer.warmup_steps, or model.qk_norm=true."
         )
     return result
+
+
+def _train(
+    run: PreparedRun, compiled: CompiledStep, folder: RunFolder, progress: bool
+) -> dict[str, Any]:
+    steps = run.config.train.steps
+    with contextlib.ExitStack() as stack:
+        bar = ProgressBar(stack.enter_context(Display(progress)), folder.path.name, steps)
+        stop = stack.enter_context(stop_requests())
+        stack.enter_context(jax.set_mesh(compiled.mesh))
+        result = resume.claim(folder, run, stack)
+        if result and not resume.lost_final_weights(folder, result, compiled.abstract_state.params):
+            return result
+        reached = max(saved_steps(folder.checkpoints), default=0)
+        with compilation.ahead(compiled, run, steps - reached):
+            trainer = Trainer.open(run, compiled, folder, bar, stack, save_in_background=True)
+        fit([trainer], stop)
+        assert trainer.result is not None
+        with hosts.together():
+            if trainer.log:
+                write_figures(folder, run.task, trainer.log.rows, trainer.result)
+        return trainer.result
 
 
 def ablate(

@@ -51,18 +51,15 @@ def command(
     start(plugins)
     from jaxformer import api
     from jaxformer.hub.exporting import check_empty, export_hf
+    from jaxformer.tasks import TASKS
 
     folder = check_empty(out)
     loaded = api.load(model)
     parts = loaded.model, loaded.variables, loaded.tokenizer, loaded.labels
-    run, length_penalty = loaded.config, 1.0
-    if run is not None and run.task == "translation":
-        beam_size = beam_size or run.decoding.beam_size
-        length_penalty = run.decoding.length_penalty
-    if run is not None and run.task == "classification":
-        max_len = max_len or run.length
-    if run is not None and run.task == "lm" and not run.init_from:
-        max_len = max_len or min(run.length, run.model.max_len)
+    run = loaded.config
+    usual = TASKS[run.task].export_defaults(run) if run is not None else {}
+    max_len, beam_size = max_len or usual.get("max_len"), beam_size or usual.get("beam_size")
+    length_penalty = usual.get("length_penalty", 1.0)
     if prefix is None:
         prefix = run.data.prefix if run is not None else ""
 

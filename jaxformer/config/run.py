@@ -108,11 +108,6 @@ class RunConfig:
                 f"data.max_len ({self.length}) is beyond the {model.max_len} learned positions. "
                 "Lower it, raise model.max_len, or choose another model.position."
             )
-        if train.batch_tokens and self.task == "lm":
-            raise InputError(
-                "train.batch_tokens is for texts of unequal length. A language model's rows are "
-                "all full, so set train.batch_size."
-            )
         if (
             train.micro_batches
             and not train.batch_tokens

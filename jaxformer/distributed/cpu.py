@@ -22,7 +22,7 @@ def cores() -> int:
 
 
 def micro_batches(rows: int, tokens: int) -> int:
-    """Into how many parts to cut a batch. The mesh plays no part, so dropout ignores it too."""
+    """How many micro-batches to accumulate. The mesh plays no part, so dropout ignores it too."""
     most = min(rows, max(1, tokens // _MICRO_BATCH_TOKENS))
     return max(n for n in range(1, most + 1) if rows % n == 0)
 

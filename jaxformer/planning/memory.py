@@ -24,14 +24,17 @@ def check_fits(program: CompiledStep, rows: int, length: int, kernel: str) -> No
     if capacity is None or held + passing <= capacity:
         return
     if held > capacity / 2:
-        mend = "Choose a smaller model, or spread it over more devices with mesh.fsdp."
+        advice = "Choose a smaller model, or shard it over more devices with mesh.fsdp."
     else:
-        mend = "Raise train.micro_batches, set runtime.remat=true, or shorten the rows."
+        advice = (
+            "Raise train.micro_batches (gradient accumulation), set runtime.remat=true (gradient "
+            "checkpointing), or shorten the rows."
+        )
     raise InputError(
         f"This model of {program.parameters:,} parameters needs at least "
         f"{(held + passing) / 1e9:,.1f} GB of memory on each device ({held / 1e9:,.1f} GB for its "
         f"weights, gradients and optimizer, {passing / 1e9:,.1f} GB for activations), and each has "
-        f"{capacity / 1e9:,.1f} GB. {mend}"
+        f"{capacity / 1e9:,.1f} GB. {advice}"
     )
 
 

@@ -36,13 +36,11 @@ def plan(config: RunConfig, model: Model, tpu: Slice) -> dict[str, Any]:
     # A batch counted in tokens is filled up with empty rows until every device has a share.
     rows += -rows % (batch_shards(mesh) * program.micro_batches(rows, length))
     shapes = {name: x.update(shape=(rows, *x.shape[1:])) for name, x in shapes.items()}
-    padded = any(name.endswith("mask") for name in shapes)
     state = device_bytes(program.abstract_state)
 
     with jax.set_mesh(mesh):
-        kernel, reason = planned_kernel(
-            config.model, config.runtime, length, causal=not padded, padded=padded
-        )
+        mask = TASKS[config.task].attention_mask(shapes)
+        kernel, reason = planned_kernel(config.model, config.runtime, length, **mask)
         logger.info("Compiling the train step for %s.", tpu.name)
         lowered = program.step.lower(program.abstract_state, program.abstract_batch(shapes))
     # Not every libtpu says how much its runtime leaves free.
@@ -75,7 +73,7 @@ def plan(config: RunConfig, model: Model, tpu: Slice) -> dict[str, Any]:
         "flops_per_step": rows * length * flops_per_token(model, length),
         "collectives": collectives,
         "replicated": replicated_weights(program),
-        "suggestions": [] if fits else mends(program, tpu, rows),
+        "suggestions": [] if fits else suggestions(program, tpu, rows),
     }
 
 
@@ -111,7 +109,7 @@ def replicated_weights(program: CompiledStep) -> list[dict[str, Any]]:
     return sorted(found, key=lambda weight: -weight["bytes_per_device"])
 
 
-def mends(program: CompiledStep, tpu: Slice, rows: int) -> list[str]:
+def suggestions(program: CompiledStep, tpu: Slice, rows: int) -> list[str]:
     """Changes that lower the memory on each chip, the likeliest first."""
     config, mesh, state = program.config, program.mesh, program.abstract_state
     fsdp, tensor = mesh.shape["fsdp"], mesh.shape["tensor"]

@@ -44,7 +44,7 @@ class Checkpoints:
         background: bool = False,
         also: Sequence[int] = (),
     ) -> None:
-        self.folder, self._keep, self._background, self._also = folder, keep, background, also
+        self.folder, self._keep, self.background, self._also = folder, keep, background, also
         self._manager: Any = None
 
     def save(self, step: int, trees: dict[str, Any], info: dict[str, Any]) -> None:
@@ -139,7 +139,7 @@ class Checkpoints:
                 ),
                 create=writable,
                 cleanup_tmp_directories=writable,
-                enable_async_checkpointing=self._background,
+                enable_async_checkpointing=self.background,
                 # A marker file, not a rename, ends a save: one format for disks and buckets.
                 atomicity_options=AtomicityOptions(mode=AtomicityMode.COMMIT_FILE),
                 lightweight_initialize=True,

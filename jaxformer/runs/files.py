@@ -52,7 +52,7 @@ def writing(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(
-            f"Could not write {path}: {error.strerror or error}. Free some space or mend the "
+            f"Could not write {path}: {error.strerror or error}. Free some space or fix the "
             "permissions, then run the same command again. What was saved before is intact."
         ) from None
 
@@ -82,6 +82,8 @@ def finite(value: Any) -> Any:
     """JSON values with None in place of NaN and infinity, which JSON cannot spell."""
     if isinstance(value, dict):
         return {name: finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -11,7 +11,7 @@ from jaxformer.config.files import check_format, flatten, parse_yaml
 from jaxformer.data import Tokenizer
 from jaxformer.runs import files
 
-# Settings that may change between the sittings of one run. The data's hashes stand for its paths.
+# Settings that may change when a run resumes. The data's hashes stand for its paths.
 _FREE_KEYS = (
     "mesh",
     "runtime",
@@ -57,7 +57,7 @@ def chosen(config: RunConfig) -> Settings:
 
 
 def identity(config: RunConfig, hashes: dict[str, str]) -> Settings:
-    """What two sittings must share to be the same run."""
+    """What a config and its data must share with a stored run to resume it."""
     free = set(_FREE_KEYS)
     if config.train.average_checkpoints > 1:
         free.remove("train.checkpoint_every")

@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from jaxformer.runs import files, tensorboard
@@ -83,7 +84,12 @@ class MetricsLog:
 
 
 def _event(row: Row) -> bytes:
-    values = {name: value for name, value in row.items() if name != "step" and value is not None}
+    values = {
+        "/".join([name, *map(str, index)]): item
+        for name, value in row.items()
+        for index, item in np.ndenumerate(np.array(value, object))
+        if name != "step" and item is not None
+    }
     return tensorboard.scalars(row["step"], values)
 
 

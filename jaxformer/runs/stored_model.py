@@ -13,7 +13,7 @@ from jaxformer.config.registry import stored_plugin_hashes
 from jaxformer.data import Tokenizer
 from jaxformer.distributed.mesh import build_mesh, check_model_divides, distribute, sharded_params
 from jaxformer.errors import InputError
-from jaxformer.models import Encoder, Model, param_shapes
+from jaxformer.models import Model, param_shapes
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder
 from jaxformer.tasks import TASKS, task_name
@@ -23,7 +23,7 @@ Source = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class StoredModel:
     """A model as it was stored. `params` is None until the weights are read."""
 
     config: RunConfig
@@ -33,8 +33,6 @@ class Stored:
 
     @property
     def model(self) -> Model:
-        if self.config.task == "classification" and self.labels is None:
-            return Encoder(self.config.model, self.config.runtime)
         return TASKS[self.config.task].build_model(self.config, len(self.labels or ()))
 
 
@@ -50,7 +48,7 @@ def is_run(source: Source) -> bool:
 
 def read_architecture(
     source: Source, changes: Settings | None = None, exact: bool = False
-) -> Stored:
+) -> StoredModel:
     """What `source` is, with dotted `changes` applied, and without reading its weights.
 
     `exact` fetches a hub model's files, whose tensors settle what its config.json leaves open.
@@ -72,10 +70,12 @@ def read_architecture(
             f"{source} is a model for {settings['task']}. To use it for {config.task}, "
             f"fine-tune it with init_from={source}."
         )
-    return Stored(config, None if labels is None else tuple(labels))
+    return StoredModel(config, None if labels is None else tuple(labels))
 
 
-def read_model(source: Source, changes: Settings | None = None, on_host: bool = False) -> Stored:
+def read_model(
+    source: Source, changes: Settings | None = None, on_host: bool = False
+) -> StoredModel:
     """`source` with its weights: on one device, or spread as `mesh.*` in `changes` says.
 
     `on_host` keeps them off the accelerators, since they may be too large for any one of those.

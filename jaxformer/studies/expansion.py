@@ -14,9 +14,9 @@ from jaxformer.data.cache import digest
 from jaxformer.distributed.mesh import build_mesh
 from jaxformer.errors import InputError, suggest
 from jaxformer.planning.memory import runs_that_fit
+from jaxformer.planning.preflight import preflight
 from jaxformer.runs.folder import chosen
 from jaxformer.training.compiled_step import CompiledStep
-from jaxformer.training.loop import preflight
 from jaxformer.training.prepared_run import PreparedRun, prepare_run
 
 
@@ -85,18 +85,13 @@ def choose_metric(study: StudyConfig, variants: list[Variant]) -> str:
             f"The variant {name!r} has another {study.split} split than the baseline, so their "
             f"scores cannot be compared. Give every variant the same data.{study.split}."
         )
-    per_token = metric == "loss" and first.config.task != "classification"
+    per_token = metric in first.task.per_token_metrics
     if per_token and (name := differing(lambda job: job.hashes["tokenizer"])):
         raise InputError(
             f"The variant {name!r} has another tokenizer than the baseline, and losses for "
             f"different tokens cannot be compared. Use metric={next(iter(first.task.metrics))}."
         )
-    scoring = (
-        ("bleu", "chrf")
-        if first.config.task == "translation"
-        else ("bits_per_character", "bits_per_byte")
-    )
-    if metric in scoring and (
+    if metric in first.task.text_metrics and (
         name := differing(lambda j: (j.config.data.lowercase, j.config.decoding.bleu_tokenize))
     ):
         raise InputError(

@@ -1,6 +1,7 @@
 """Trains a study's runs, side by side where there are several devices."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import threading
@@ -15,12 +16,11 @@ from etils import epath
 from jaxformer.errors import InputError, RunError
 from jaxformer.runs.folder import RunFolder
 from jaxformer.studies.expansion import Variant
+from jaxformer.training import resume
 from jaxformer.training.compiled_step import CompiledStep
-from jaxformer.training.loop import fit
 from jaxformer.training.prepared_run import PreparedRun
-from jaxformer.training.progress import Display
-from jaxformer.training.resume import finished_result
-from jaxformer.training.trainer import Run
+from jaxformer.training.progress import Display, ProgressBar
+from jaxformer.training.trainer import Trainer, fit
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Runner:
                 f"{folder.path} was continued on a replanned schedule, so it cannot be pooled with "
                 "unbroken runs. Move it out of the study, which will then run it again."
             )
-        return finished_result(folder, job) is not None
+        return resume.finished_result(folder, job) is not None
 
     def _work(self, queue: list[tuple[Variant, CompiledStep, list[PreparedRun]]]) -> None:
         for variant, program, jobs in queue:
@@ -85,20 +85,26 @@ class Runner:
     def _train(self, variant: Variant, program: CompiledStep, jobs: list[PreparedRun]) -> None:
         if self.stop.is_set() and jax.process_count() == 1:
             raise RunError("Interrupted. Run the same command again to resume.")
-        runs = []
-        for job in jobs:
-            name = f"{variant.name}, seed {job.config.seed}"
-            if job.config.optimizer != variant.job.config.optimizer:
-                name += f", rate {job.config.optimizer.learning_rate:g}"
-            folder = self.run_folder(variant, job)
-            runs.append(Run(job, program, folder, self.display, name, alone=False))
-        for run, result in zip(runs, fit(runs, self.stop), strict=True):
+        trainers = []
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.set_mesh(program.mesh))
+            for job in jobs:
+                name = f"{variant.name}, seed {job.config.seed}"
+                if job.config.optimizer != variant.job.config.optimizer:
+                    name += f", learning rate {job.config.optimizer.learning_rate:g}"
+                folder = self.run_folder(variant, job)
+                if resume.claim(folder, job, stack) is None:
+                    bar = ProgressBar(self.display, name, job.config.train.steps)
+                    trainers.append(Trainer.open(job, program, folder, bar, stack))
+            fit(trainers, self.stop)
+        for trainer in trainers:
+            assert trainer.result is not None
             self._done += 1
-            logger.info("[%d/%d] %s: %s", self._done, self._total, run.name, self.describe(result))
+            outcome = self.describe(trainer.result)
+            logger.info("[%d/%d] %s: %s", self._done, self._total, trainer.bar.name, outcome)
 
     def _batches_seeds(self, program: CompiledStep, jobs: list[PreparedRun]) -> bool:
-        # Only a language model's batches have one shape, whatever the seed.
-        possible = jobs[0].config.task == "lm" and program.mesh.size == 1
+        possible = jobs[0].task.fixed_batch_shape and program.mesh.size == 1
         if self.batch_seeds is not None or not possible:
             return possible and bool(self.batch_seeds)
         if program.on_cpu or program.parameters > _BATCHED_PARAMETERS:

@@ -12,6 +12,7 @@ from jaxformer.analysis.costs import flops_per_token, kv_cache_bytes
 from jaxformer.config import Settings
 from jaxformer.config.study import TUNING_SEED, StudyConfig
 from jaxformer.distributed import hosts
+from jaxformer.planning.preflight import preflight
 from jaxformer.runs import files
 from jaxformer.runs.metrics import read_rows
 from jaxformer.runs.results import environment
@@ -19,7 +20,6 @@ from jaxformer.studies.expansion import Variant, choose_metric, expand
 from jaxformer.studies.folder import base_identity, check_same_study, write_reports, write_study
 from jaxformer.studies.runner import Runner
 from jaxformer.studies.summary import VariantRuns, best_rate, summarise
-from jaxformer.training.loop import preflight
 from jaxformer.training.prepared_run import PreparedRun, prepare_run
 from jaxformer.training.progress import Display
 from jaxformer.training.signals import stop_requests

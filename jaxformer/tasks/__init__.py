@@ -1,6 +1,6 @@
 """The three tasks. Each ties a model to its data, its loss and its metrics."""
 
-from jaxformer.models import LanguageModel, Model, Seq2Seq
+from jaxformer.models import Model
 from jaxformer.tasks.classification import Classification
 from jaxformer.tasks.lm import LanguageModelling
 from jaxformer.tasks.losses import cross_entropy
@@ -10,14 +10,10 @@ from jaxformer.tasks.translation import Translation
 __all__ = ["TASKS", "Task", "cross_entropy", "task_name"]
 
 TASKS: dict[str, type[Task]] = {
-    "lm": LanguageModelling,
-    "classification": Classification,
-    "translation": Translation,
+    task.name: task for task in (LanguageModelling, Classification, Translation)
 }
 
 
 def task_name(model: Model) -> str:
     """The task that a model's family serves."""
-    if isinstance(model, LanguageModel):
-        return "lm"
-    return "translation" if isinstance(model, Seq2Seq) else "classification"
+    return next(name for name, task in TASKS.items() if isinstance(model, task.families))

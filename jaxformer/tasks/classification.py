@@ -1,24 +1,31 @@
 """Classification: one label for each text."""
 
 import functools
+import logging
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from jaxformer.config import RunConfig
-from jaxformer.models import Classifier
+from jaxformer.models import Classifier, Encoder, param_shapes
 from jaxformer.tasks.losses import cross_entropy
 from jaxformer.tasks.task import Devices, Loss, Metrics, Task, mode, token_shapes
+
+logger = logging.getLogger(__name__)
 
 
 class Classification(Task):
     """A label that training never saw counts as a wrong answer, and is left out of the loss."""
 
+    name, families, data_format = "classification", (Classifier, Encoder), "classification"
+    has_labels = True
     metrics: ClassVar = {"accuracy": True, "macro_f1": True, "loss": False}
 
     @staticmethod
-    def build_model(config: RunConfig, num_classes: int) -> Classifier:
+    def build_model(config: RunConfig, num_classes: int) -> Classifier | Encoder:
+        if not num_classes:  # A pretrained encoder that has no head yet.
+            return Encoder(config.model, config.runtime)
         return Classifier(config.model, num_classes, config.runtime)
 
     @staticmethod
@@ -29,6 +36,30 @@ class Classification(Task):
             "labels": jax.ShapeDtypeStruct(rows, np.int32),
             "weights": jax.ShapeDtypeStruct(rows, np.float32),
         }
+
+    @staticmethod
+    def count_tokens(batch: Any) -> jax.Array:
+        return batch["mask"].sum()
+
+    @classmethod
+    def check_parent(cls, config: RunConfig, parent: type[Task]) -> None:
+        """Any model has a stack that can read a text."""
+
+    def inherit_weights(
+        self, weights: dict[str, Any], labels: tuple[str, ...] | None
+    ) -> tuple[dict[str, Any], list[str]]:
+        if "encoder" not in weights:
+            logger.info("The language model's blocks will now attend in both directions.")
+            weights = weights | {"encoder": weights["decoder"]}
+        wanted = param_shapes(self.model)
+        weights = {name: weights[name] for name in wanted if name in weights}
+        if labels != self.corpus.labels:
+            weights.pop("head", None)
+        return weights, sorted({"head", "pooler"} & (wanted.keys() - weights.keys()))
+
+    @staticmethod
+    def export_defaults(config: RunConfig) -> dict[str, Any]:
+        return {"max_len": config.length}
 
     @staticmethod
     def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:

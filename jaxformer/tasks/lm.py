@@ -1,6 +1,7 @@
 """Language modelling: predict each next token."""
 
 import math
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import jax
@@ -18,7 +19,10 @@ _BIGRAM_TOKENS = 20_000_000
 class LanguageModelling(Task):
     """Scored in bits for each character and byte, which any two tokenizers have in common."""
 
+    name, families, data_format = "lm", (LanguageModel,), "lm"
+    fixed_batch_shape = True
     metrics: ClassVar = {"bits_per_character": False, "bits_per_byte": False, "loss": False}
+    per_token_metrics, text_metrics = ("loss",), ("bits_per_character", "bits_per_byte")
 
     @staticmethod
     def build_model(config: RunConfig, num_classes: int) -> LanguageModel:
@@ -27,6 +31,15 @@ class LanguageModelling(Task):
     @staticmethod
     def batch_shapes(config: RunConfig) -> dict[str, jax.ShapeDtypeStruct]:
         return token_shapes(config, inputs=np.int32, targets=np.int32, weights=np.float32)
+
+    @staticmethod
+    def attention_mask(arrays: Collection[str]) -> dict[str, bool]:
+        return {"causal": True, "segments": "segment_ids" in arrays}
+
+    @staticmethod
+    def export_defaults(config: RunConfig) -> dict[str, Any]:
+        # A fine-tuned model keeps the context that it was first trained with.
+        return {} if config.init_from else {"max_len": min(config.length, config.model.max_len)}
 
     @staticmethod
     def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:

@@ -2,14 +2,15 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar, Protocol
 
 import jax
 import numpy as np
 
 from jaxformer.config import RunConfig
-from jaxformer.data import Batch, Corpus
+from jaxformer.data import Batch, Corpus, prepare
+from jaxformer.errors import InputError
 from jaxformer.models import Model
 
 Loss = tuple[jax.Array, jax.Array]
@@ -34,12 +35,40 @@ class Devices(Protocol):
 class Task(abc.ABC):
     """Ties a model to its data, its loss and its metrics."""
 
+    # The value of `task` in a config, and the model classes that can serve it.
+    name: ClassVar[str]
+    families: ClassVar[tuple[type, ...]]
+    # How its files are read, and whether they give the model a list of labels.
+    data_format: ClassVar[str]
+    has_labels: ClassVar[bool] = False
+    # Whether every batch has one shape, so that runs of different seeds can step together.
+    fixed_batch_shape: ClassVar[bool] = False
+
     # The metrics that a study may compare, its default first, and whether higher is better.
     metrics: ClassVar[dict[str, bool]]
+    # Those that mean something else with another tokenizer.
+    per_token_metrics: ClassVar[tuple[str, ...]] = ()
+    # Those that mean something else when the text is lowercased or cut into other words.
+    text_metrics: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: RunConfig, corpus: Corpus) -> None:
         self.config, self.corpus = config, corpus
         self.model: Any = self.build_model(config, len(corpus.labels or ()))
+
+    @classmethod
+    def prepare_data(cls, config: RunConfig, **options: Any) -> Corpus:
+        """The config's data, tokenised. `options` go to `jaxformer.data.prepare`."""
+        cls.check(config)
+        return prepare(cls.data_format, config.data, config.length, **options)
+
+    @classmethod
+    def check(cls, config: RunConfig) -> None:
+        """Raises if the config asks for something that this task cannot do."""
+        if config.train.batch_tokens and cls.fixed_batch_shape:
+            raise InputError(
+                f"train.batch_tokens is for texts of unequal length. With task={cls.name} every "
+                "row is full, so set train.batch_size."
+            )
 
     @staticmethod
     @abc.abstractmethod
@@ -49,7 +78,40 @@ class Task(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def batch_shapes(config: RunConfig) -> dict[str, jax.ShapeDtypeStruct]:
-        """The largest batch that the config allows, known without any data."""
+        """The largest batch that the config allows, known without any data.
+
+        Every task's batch has `inputs` [rows, length], from which memory and FLOPs are counted.
+        """
+
+    @staticmethod
+    def attention_mask(arrays: Collection[str]) -> dict[str, bool]:
+        """What the first self-attention hides in a batch of these arrays, for `planned_kernel`."""
+        return {"causal": False, "padded": True}
+
+    @staticmethod
+    def count_tokens(batch: Any) -> jax.Array:
+        """How many tokens a batch trains on."""
+        return batch["weights"].sum()
+
+    @classmethod
+    def check_parent(cls, config: RunConfig, parent: type["Task"]) -> None:
+        """Raises unless a model of the `parent` task can be fine-tuned for this one."""
+        if parent is not cls:
+            raise InputError(
+                f"init_from={config.init_from} is a model for {parent.name}, which cannot be "
+                f"fine-tuned for {cls.name}. Set task={parent.name} or task=classification."
+            )
+
+    def inherit_weights(
+        self, weights: dict[str, Any], labels: tuple[str, ...] | None
+    ) -> tuple[dict[str, Any], list[str]]:
+        """A parent's weights under this model's names, and the parts that start afresh."""
+        return weights, []
+
+    @staticmethod
+    def export_defaults(config: RunConfig) -> dict[str, Any]:
+        """The `max_len`, `beam_size` and `length_penalty` with which a run's model is exported."""
+        return {}
 
     @staticmethod
     @abc.abstractmethod

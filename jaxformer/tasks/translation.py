@@ -16,7 +16,9 @@ from jaxformer.tasks.task import Devices, Loss, Metrics, Task, mode, token_shape
 class Translation(Task):
     """Scored by sacreBLEU on decoded text, against the references as they stand in the file."""
 
+    name, families, data_format = "translation", (Seq2Seq,), "translation"
     metrics: ClassVar = {"bleu": True, "chrf": True, "loss": False}
+    per_token_metrics, text_metrics = ("loss",), ("bleu", "chrf")
 
     @staticmethod
     def build_model(config: RunConfig, num_classes: int) -> Seq2Seq:
@@ -26,6 +28,11 @@ class Translation(Task):
     def batch_shapes(config: RunConfig) -> dict[str, jax.ShapeDtypeStruct]:
         ids = dict.fromkeys(("source", "inputs", "targets"), np.int32)
         return token_shapes(config, **ids, source_mask=np.bool_, weights=np.float32)
+
+    @staticmethod
+    def export_defaults(config: RunConfig) -> dict[str, Any]:
+        decoding = config.decoding
+        return {"beam_size": decoding.beam_size, "length_penalty": decoding.length_penalty}
 
     @staticmethod
     def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:

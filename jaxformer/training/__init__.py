@@ -1,4 +1,4 @@
-"""The train step, the optimizers, the mesh, checkpoints, and the loop that ties them together."""
+"""The train step, the optimizers, and the loop around them."""
 
 from jaxformer.training.step import TrainState, make_train_step
 

@@ -7,21 +7,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from jaxformer.data.batches import Shapes
 from jaxformer.distributed import cpu
 from jaxformer.tasks import Task
 from jaxformer.training.compiled_step import CompiledStep
+from jaxformer.training.prepared_run import PreparedRun
 
 _CORES_FOR_A_COMPILATION = 2
 _STEPS_TO_MEET_EVERY_SHAPE = 100
 
 
 @contextlib.contextmanager
-def ahead(program: CompiledStep, task: Task, forms: list[Shapes], steps: int) -> Iterator[None]:
-    """Leaves `program.step` compiled for each form of batch, where that saves time.
+def ahead(compiled: CompiledStep, run: PreparedRun, steps: int) -> Iterator[None]:
+    """Leaves `compiled.step` compiled for each shape of batch, where that saves time.
 
     steps: how many the run has left. JAX finds the result in its own cache.
     """
+    forms = run.train_batches(compiled.sharder.shards).shapes
     threads = min(len(forms), cpu.cores() // _CORES_FOR_A_COMPILATION)
     worthwhile = len(forms) == 1 or (threads > 1 and steps >= _STEPS_TO_MEET_EVERY_SHAPE)
     # Hosts tune a GPU's kernels together, and so must compile in one order.
@@ -32,10 +33,10 @@ def ahead(program: CompiledStep, task: Task, forms: list[Shapes], steps: int) ->
     try:
         futures = []
         for form in forms:
-            batch = program.abstract_batch({k: jax.ShapeDtypeStruct(*v) for k, v in form.items()})
-            futures.append(pool.submit(program.step.lower(program.abstract_state, batch).compile))
+            batch = compiled.abstract_batch({k: jax.ShapeDtypeStruct(*v) for k, v in form.items()})
+            futures.append(pool.submit(compiled.step.lower(compiled.abstract_state, batch).compile))
         yield
-        for chore in _chores(program, task):
+        for chore in _chores(compiled, run.task):
             if not all(future.done() for future in futures):
                 chore()
         for future in futures:
@@ -44,9 +45,9 @@ def ahead(program: CompiledStep, task: Task, forms: list[Shapes], steps: int) ->
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _chores(program: CompiledStep, task: Task) -> Iterator[Callable[[], object]]:
+def _chores(compiled: CompiledStep, task: Task) -> Iterator[Callable[[], object]]:
     """What the first checkpoint, the evaluation and the figures would otherwise stop for."""
     yield lambda: importlib.import_module("orbax.checkpoint")
     if "valid" in task.corpus.splits:
-        yield lambda: task.compile_loss(program.abstract_state.params, "valid", program.sharder)
+        yield lambda: task.compile_loss(compiled.abstract_state.params, "valid", compiled.sharder)
     yield lambda: importlib.import_module("jaxformer.reports.run_figures")

@@ -1,4 +1,4 @@
-"""The compiled side of a run. Runs that differ only in seed or rate share one `CompiledStep`."""
+"""The compiled side of a run. Runs that differ only in seed or learning rate share it."""
 
 import functools
 from typing import Any
@@ -35,6 +35,8 @@ class CompiledStep:
     """
 
     def __init__(self, config: RunConfig, model: Model, mesh: Mesh) -> None:
+        self._task = TASKS[config.task]
+        self._task.check(config)
         check_model_divides(model.config, mesh)
         check_batch_divides(config, mesh)
         self.config, self.model, self.mesh = config, model, mesh
@@ -75,7 +77,7 @@ class CompiledStep:
         }
 
     def micro_batches(self, rows: int, length: int) -> int:
-        """Into how many parts the step cuts a batch of this shape."""
+        """Over how many micro-batches the step accumulates the gradient of such a batch."""
         automatic = cpu.micro_batches(rows, rows * length) if self.on_cpu else 1
         return self.config.train.micro_batches or automatic
 
@@ -87,11 +89,10 @@ class CompiledStep:
 
     def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
         smoothing = self.config.train.label_smoothing
-        loss = functools.partial(TASKS[self.config.task].loss, self.model, smoothing=smoothing)
+        loss = functools.partial(self._task.loss, self.model, smoothing=smoothing)
         parts = self.micro_batches(*batch["inputs"].shape)
         state, metrics = pure_step(loss, self.optimizer, None, parts)(state, batch)
-        tokens = batch["mask"].sum() if "mask" in batch else metrics["weight"]
-        return state, metrics | {"tokens": tokens}
+        return state, metrics | {"tokens": self._task.count_tokens(batch)}
 
     def _step_together(self, states: list[TrainState], batches: list[Any]) -> list[Any]:
         stacked = jax.tree.map(lambda *x: jnp.stack(x), *zip(states, batches, strict=True))

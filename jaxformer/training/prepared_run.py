@@ -14,13 +14,19 @@ from jaxformer.config import ModelConfig, RunConfig, Settings, from_dict, to_dic
 from jaxformer.config.files import flatten, merge
 from jaxformer.config.registry import stored_plugin_hashes
 from jaxformer.config.schema import is_set
-from jaxformer.data import Tokenizer, prepare
+from jaxformer.data import Tokenizer
+from jaxformer.data.batches import TrainBatches
 from jaxformer.data.datasets.named import DATA_SETS
 from jaxformer.data.tokenizers.vocabulary import KINDS
 from jaxformer.errors import InputError
 from jaxformer.models import param_shapes
 from jaxformer.runs.folder import Manifest, RunFolder, identity
-from jaxformer.runs.stored_model import Stored, check_same_shapes, read_architecture, read_model
+from jaxformer.runs.stored_model import (
+    StoredModel,
+    check_same_shapes,
+    read_architecture,
+    read_model,
+)
 from jaxformer.tasks import TASKS, Task
 
 logger = logging.getLogger(__name__)
@@ -37,7 +43,7 @@ class PreparedRun:
 
     @property
     def identity(self) -> Settings:
-        """What another job must share to be the same run."""
+        """What another must share to be the same run."""
         return identity(self.config, self.hashes)
 
     @property
@@ -46,8 +52,18 @@ class PreparedRun:
         labels = self.task.corpus.labels
         return Manifest(True, None if labels is None else list(labels), self.hashes)
 
+    def train_batches(self, shards: int = 1) -> TrainBatches:
+        """The batch of every step, with rows that `shards` devices can share."""
+        train = self.config.train
+        return self.task.corpus.splits["train"].train_batches(
+            batch_size=train.batch_size,
+            batch_tokens=train.batch_tokens,
+            seed=self.config.seed,
+            multiple=shards * (train.micro_batches or 1),
+        )
+
     def varied(self, seed: int, learning_rate: float) -> "PreparedRun":
-        """The same job with another seed and rate."""
+        """The same run with another seed and learning rate."""
         optimizer = dataclasses.replace(self.config.optimizer, learning_rate=learning_rate)
         config = dataclasses.replace(self.config, seed=seed, optimizer=optimizer)
         return dataclasses.replace(self, config=config)
@@ -85,13 +101,13 @@ def prepare_run(settings: Settings, folder: RunFolder | None = None) -> Prepared
     if config.data.train is None:
         raise InputError("There is no training data. Set data.train=FILE, or a named data set.")
     if parent is not None:
-        _check_suits(parent, config)
+        TASKS[config.task].check_parent(config, TASKS[parent.config.task])
         tokenizer = _inherited_tokenizer(parent, config, settings)
     elif resumed and resumed.settings()["data"] == to_dict(config.data):
         # Training or fetching it again might give other tokens.
         tokenizer = resumed.tokenizer()
 
-    corpus = prepare(config.task, config.data, config.length, tokenizer=tokenizer)
+    corpus = TASKS[config.task].prepare_data(config, tokenizer=tokenizer)
     config = with_vocabulary(config, settings, corpus.tokenizer.vocab_size)
     task = TASKS[config.task](config, corpus)
     hashes = {f"{split} data": digest for split, digest in corpus.hashes.items()}
@@ -138,15 +154,9 @@ def _absolute_paths(config: RunConfig) -> RunConfig:
     return dataclasses.replace(config, data=data, init_from=locate(config.init_from))
 
 
-def _check_suits(parent: Stored, config: RunConfig) -> None:
-    if config.task not in ("classification", parent.config.task):
-        raise InputError(
-            f"init_from={config.init_from} is a model for {parent.config.task}, which cannot be "
-            f"fine-tuned for {config.task}. Set task={parent.config.task} or task=classification."
-        )
-
-
-def _inherited_tokenizer(parent: Stored, config: RunConfig, settings: Settings) -> Tokenizer | None:
+def _inherited_tokenizer(
+    parent: StoredModel, config: RunConfig, settings: Settings
+) -> Tokenizer | None:
     asked = (settings.get("data") or {}).get("tokenizer", "char")
     if parent.tokenizer is None and asked in ("char", "bpe"):
         raise InputError(
@@ -157,20 +167,12 @@ def _inherited_tokenizer(parent: Stored, config: RunConfig, settings: Settings) 
     return parent.tokenizer
 
 
-def _initial_weights(parent: Stored, task: Task) -> dict[str, Any]:
+def _initial_weights(parent: StoredModel, task: Task) -> dict[str, Any]:
     """The parent's weights under the names that this task's model gives them."""
-    weights = jax.tree.map(np.asarray, dict(parent.params))
-    wanted = param_shapes(task.model)
-    if task.config.task == "classification":
-        if parent.config.task == "lm":
-            logger.info("The language model's blocks will now attend in both directions.")
-            weights["encoder"] = weights["decoder"]
-        weights = {name: weights[name] for name in wanted if name in weights}
-        if parent.labels != task.corpus.labels:
-            weights.pop("head", None)
-        new = sorted({"head", "pooler"} & (wanted.keys() - weights.keys()))
-        if new:
-            logger.info("Newly initialised: %s.", ", ".join(new))
-        wanted = {name: shapes for name, shapes in wanted.items() if name not in new}
+    stored = jax.tree.map(np.asarray, dict(parent.params))
+    weights, fresh = task.inherit_weights(stored, parent.labels)
+    if fresh:
+        logger.info("Newly initialised: %s.", ", ".join(fresh))
+    wanted = {name: tree for name, tree in param_shapes(task.model).items() if name not in fresh}
     check_same_shapes(weights, wanted, task.config.init_from)
     return weights

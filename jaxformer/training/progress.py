@@ -1,5 +1,6 @@
 """Progress on standard error: bars at a terminal, and a line now and then in a log file."""
 
+import dataclasses
 import datetime
 import sys
 import time
@@ -48,19 +49,38 @@ class Display:
             self._tasks[name] = self._bars.add_task(name, total=steps, status="")
         self._bars.update(self._tasks[name], completed=step, status=f"{step}/{steps}  {text}")
 
-    def update(
-        self, name: str, step: int, steps: int, loss: float, tokens_per_second: float, left: float
-    ) -> None:
-        """Shows the loss, the speed and the seconds `left`."""
-        time_left = datetime.timedelta(seconds=round(left))
-        text = f"loss {loss:.3f}  {tokens_per_second:,.0f} tokens/s  {time_left} left"
-        self.status(name, step, steps, text)
+    def line(self, name: str, text: str) -> None:
+        """Where there are no bars, writes a run's progress now and then."""
         now = time.monotonic()
         if self._shown and not self._live and now >= self._printed.get(name, now):
             self._printed[name] = now + _LINE_SECONDS
-            sys.stderr.write(f"{name}  {step}/{steps}  {text}\n")
+            sys.stderr.write(f"{name}  {text}\n")
 
     def remove(self, name: str) -> None:
         """Takes a run's bar away."""
         if name in self._tasks:
             self._bars.remove_task(self._tasks.pop(name))
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgressBar:
+    """One run's part of a display."""
+
+    display: Display
+    name: str
+    steps: int
+
+    def status(self, step: int, text: str) -> None:
+        """Shows where the run is."""
+        self.display.status(self.name, step, self.steps, text)
+
+    def update(self, step: int, loss: float, tokens_per_second: float, left: float) -> None:
+        """Shows the loss, the speed and the seconds `left`."""
+        time_left = datetime.timedelta(seconds=round(left))
+        text = f"loss {loss:.3f}  {tokens_per_second:,.0f} tokens/s  {time_left} left"
+        self.status(step, text)
+        self.display.line(self.name, f"{step}/{self.steps}  {text}")
+
+    def remove(self) -> None:
+        """Takes the bar away."""
+        self.display.remove(self.name)

@@ -1,21 +1,36 @@
-"""Before any training: whether a job starts, resumes, has already ended, or is refused."""
+"""Before any training: whether a run starts, resumes, has already ended, or is refused."""
 
+import contextlib
 import dataclasses
 import logging
 from typing import Any
 
 from jaxformer.config import RunConfig, from_dict, to_dict
+from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
 from jaxformer.runs import files
-from jaxformer.runs.checkpoints import saved_steps
+from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder, differences, identity
 from jaxformer.training.prepared_run import PreparedRun
 
 logger = logging.getLogger(__name__)
 
 
-def check_same_run(folder: RunFolder, job: PreparedRun) -> None:
-    """Raises unless the folder is free or holds an earlier sitting of this very run."""
+def claim(
+    folder: RunFolder, run: PreparedRun, stack: contextlib.ExitStack
+) -> dict[str, Any] | None:
+    """Locks the folder until `stack` closes. Returns the run's result, if it has already ended."""
+    with hosts.together():
+        if not folder.holds_run():  # Before the lock, which would leave a file behind.
+            folder.check_vacant()
+        if hosts.is_primary():
+            stack.enter_context(files.exclusive(folder.path))
+        check_same_run(folder, run)
+        return finished_result(folder, run)
+
+
+def check_same_run(folder: RunFolder, run: PreparedRun) -> None:
+    """Raises unless the folder is free or holds this very run."""
     if not folder.holds_run():
         folder.check_vacant()
         return
@@ -29,40 +44,60 @@ def check_same_run(folder: RunFolder, job: PreparedRun) -> None:
         old = identity(from_dict(RunConfig, folder.settings()), manifest.hashes)
     except InputError as error:
         raise InputError(f"{folder.path} holds a different run: {error}") from None
-    if changed := differences(old, job.identity):
+    if changed := differences(old, run.identity):
         raise InputError(
             f"{folder.path} holds a different run, and nothing was changed:{changed}\n"
             "Choose another --out, or undo these changes to resume."
         )
     reached = max(saved_steps(folder.checkpoints), default=0)
-    if job.config.train.steps < reached:
+    if run.config.train.steps < reached:
         raise InputError(
             f"{folder.path} has already reached step {reached}, beyond train.steps "
-            f"({job.config.train.steps}). Raise train.steps, or choose another --out."
+            f"({run.config.train.steps}). Raise train.steps, or choose another --out."
         )
 
 
-def finished_result(folder: RunFolder, job: PreparedRun) -> dict[str, Any] | None:
-    """The stored result, if this job has nothing to add to it."""
+def finished_result(folder: RunFolder, run: PreparedRun) -> dict[str, Any] | None:
+    """The stored result, if this run has nothing to add to it."""
     result = folder.result() if folder.holds_run() else None
     if result is None:
         return None
-    then, now = folder.settings(), to_dict(job.config)
+    then, now = folder.settings(), to_dict(run.config)
     if result["status"] == "diverged":  # Another precision, or more patience, may get past it.
         same = (then["runtime"], then["train"]) == (now["runtime"], now["train"])
     else:
-        same = result["step"] == job.config.train.steps and then["decoding"] == now["decoding"]
+        same = result["step"] == run.config.train.steps and then["decoding"] == now["decoding"]
         same = same and saved_steps(folder.checkpoints)[-1:] == [result["step"]]
     return result if same else None
 
 
-def begin(folder: RunFolder, job: PreparedRun) -> None:
-    """Sets the folder up, or brings its record up to date for one more sitting."""
+def lost_final_weights(folder: RunFolder, result: dict[str, Any], like: Any) -> bool:
+    """Whether a finished run's last checkpoint has since been damaged. `like` has its shapes."""
+    if result["status"] != "finished":
+        return False
+    with contextlib.closing(Checkpoints(folder.checkpoints)) as stored:
+        return stored.sound_params(result["step"], like) is None
+
+
+def begin(folder: RunFolder, run: PreparedRun) -> None:
+    """Sets the folder up, or brings its record up to date, and waits until every host sees it."""
+    with hosts.together():
+        if hosts.is_primary():
+            _write_record(folder, run)
+    with hosts.together():
+        if not folder.holds_run():
+            raise InputError(
+                f"This host cannot see {folder.path}, which process 0 has made. "
+                "Give --out a bucket, or a disk that all the hosts share."
+            )
+
+
+def _write_record(folder: RunFolder, run: PreparedRun) -> None:
     if not folder.holds_run():
-        folder.create(job.config, job.manifest, job.task.corpus.tokenizer)
+        folder.create(run.config, run.manifest, run.task.corpus.tokenizer)
         return
     manifest, planned = folder.manifest(), folder.settings()["train"]["steps"]
-    reached, steps = max(saved_steps(folder.checkpoints), default=0), job.config.train.steps
+    reached, steps = max(saved_steps(folder.checkpoints), default=0), run.config.train.steps
     if reached and planned != steps:
         logger.warning(
             "train.steps changed from %d to %d, so the schedule is replanned from step %d on. "
@@ -75,4 +110,4 @@ def begin(folder: RunFolder, job: PreparedRun) -> None:
             folder.write_manifest(dataclasses.replace(manifest, replanned=replanned))
     with files.writing(folder.path):
         (folder.path / "result.json").unlink(missing_ok=True)
-    folder.write_config(job.config)
+    folder.write_config(run.config)

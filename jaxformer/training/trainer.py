@@ -1,287 +1,221 @@
-"""One sitting of one run: everything around the compiled step."""
+"""The training loop, in the order in which it runs: open a run, step it, and evaluate it."""
 
 import collections
 import contextlib
 import dataclasses
 import logging
 import math
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 
 from jaxformer.config import FORMAT_VERSION
 from jaxformer.distributed import cpu, hosts
 from jaxformer.distributed.mesh import distribute
-from jaxformer.errors import InputError
+from jaxformer.errors import RunError
 from jaxformer.runs import files, results
-from jaxformer.runs.checkpoints import Checkpoints, by_path, saved_steps
+from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder
 from jaxformer.runs.metrics import MetricsLog
-from jaxformer.training import compilation, resume
+from jaxformer.training import resume
 from jaxformer.training.compiled_step import CompiledStep
-from jaxformer.training.optimizers import schedule
+from jaxformer.training.hooks import Hook, Saving, Validation, restore
+from jaxformer.training.meter import Meter, RunCounters
+from jaxformer.training.prefetch import Prefetcher
 from jaxformer.training.prepared_run import PreparedRun
-from jaxformer.training.progress import Display
+from jaxformer.training.progress import ProgressBar
 from jaxformer.training.step import TrainState
 
 logger = logging.getLogger(__name__)
 
-_BATCHES_AHEAD = 2
-
 
 @dataclasses.dataclass
-class RunCounters:
-    """The host's side of a run's state, which is saved with every checkpoint."""
+class Trainer:
+    """One run while it trains. `result` is None until it has finished or diverged."""
 
-    seconds: float = 0.0
-    tokens: int = 0
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-    # Since the last row of the log:
-    loss_sum: float = 0.0
-    weight: float = 0.0
-
-
-class Run:
-    """Feeds the step, logs, saves and, at the end, evaluates. `result` is None until then.
-
-    `alone` is False for a study's runs, which share the process and draw no figures of their own.
-    """
-
+    run: PreparedRun
+    compiled: CompiledStep
+    folder: RunFolder
+    checkpoints: Checkpoints
+    log: MetricsLog | None  # Only one of several hosts has it.
+    bar: ProgressBar
+    batches: Prefetcher
+    meter: Meter
+    hooks: list[Hook]
     state: TrainState
     step: int
-    _tally: RunCounters
-    _saved: int
+    result: dict[str, Any] | None = None
+    _unread: collections.deque[Any] = dataclasses.field(default_factory=collections.deque)
 
-    def __init__(
-        self,
-        job: PreparedRun,
-        program: CompiledStep,
+    @classmethod
+    def open(
+        cls,
+        run: PreparedRun,
+        compiled: CompiledStep,
         folder: RunFolder,
-        display: Display,
-        name: str,
-        alone: bool,
-    ) -> None:
-        self.job, self.program, self.folder = job, program, folder
-        self.name, self._display, self._alone = name, display, alone
-        self._train = job.config.train
-        self.result: dict[str, Any] | None = None
+        bar: ProgressBar,
+        stack: contextlib.ExitStack,
+        *,
+        save_in_background: bool = False,
+    ) -> Self:
+        """Starts or resumes a run in a folder that `resume.claim` has taken.
 
-    def open(self, stack: contextlib.ExitStack) -> None:
-        """Takes the folder, and starts or resumes. `stack` will release everything."""
-        job, train, folder = self.job, self._train, self.folder
-        with hosts.together():
-            if not folder.holds_run():  # Before the lock, which would leave a file behind.
-                folder.check_vacant()
-            if hosts.is_primary():
-                stack.enter_context(files.exclusive(folder.path))
-            resume.check_same_run(folder, job)
-            self.result = resume.finished_result(folder, job)
-        if self.result is not None and not (self._alone and self._ends_damaged()):
-            return
-        self.result = None
-        with hosts.together():
-            if hosts.is_primary():
-                resume.begin(folder, job)
-        with hosts.together():
-            if not folder.holds_run():
-                raise InputError(
-                    f"This host cannot see {folder.path}, which process 0 has made. "
-                    "Give --out a bucket, or a disk that all the hosts share."
-                )
-
-        self._checkpoints = Checkpoints(
-            folder.checkpoints, train.keep_checkpoints, self._alone, results.steps_to_average(train)
+        Call it under the mesh. `stack` will release everything.
+        """
+        config, train, like = run.config, run.config.train, compiled.abstract_state
+        resume.begin(folder, run)
+        kept = results.steps_to_average(train)
+        checkpoints = Checkpoints(
+            folder.checkpoints, train.keep_checkpoints, save_in_background, kept
         )
-        stack.callback(self._checkpoints.close)
-        self._batches = job.task.corpus.splits["train"].train_batches(
-            batch_size=train.batch_size,
-            batch_tokens=train.batch_tokens,
-            seed=job.config.seed,
-            multiple=self.program.sharder.shards * (train.micro_batches or 1),
-        )
-        self.step, self._tally = 0, RunCounters()
-        if resumes := bool(saved_steps(folder.checkpoints)):
-            self._restore()
-        stack.callback(self._display.remove, self.name)
-        self._display.status(self.name, self.step, train.steps, "compiling")
-        # A study's runs may step together, or already keep every core busy.
-        forms = self._batches.shapes if self._alone else []
-        with compilation.ahead(self.program, job.task, forms, train.steps - self.step):
-            if not resumes:
-                self._start()
-            self._log = MetricsLog(folder.path, self.step) if hosts.is_primary() else None
+        stack.callback(checkpoints.close)
+        stack.callback(bar.remove)
+        if saved_steps(folder.checkpoints):
+            step, state, counters = restore(checkpoints, like)
+            logger.info("Resuming %s from step %d.", bar.name, step)
+            bar.status(step, "compiling")
+        else:
+            bar.status(0, "compiling")
+            given = distribute(run.initial, {name: like.params[name] for name in run.initial})
+            state = compiled.start(config.seed, config.optimizer.learning_rate, given)
+            step, counters = 0, RunCounters()
 
-        self._saved = self.step
-        self._reader = stack.enter_context(ThreadPoolExecutor(1))
-        self._ahead: collections.deque[Any] = collections.deque()
-        self._unread: collections.deque[dict[str, jax.Array]] = collections.deque()
-        self._shapes: set[tuple[Any, ...]] = set()
-        self._clock = time.monotonic()
-        self._last_row = (self._tally.seconds, self._tally.tokens, self.step)
-        if self.step == train.steps:
-            self._finish()
-
-    def next_batch(self) -> Any:
-        """The batch of the coming step, which a thread has already put on the devices."""
-        sharder = self.program.sharder
-
-        def read(step: int) -> Any:
-            return sharder.put(self._batches.batch(step, sharder.rows))
-
-        while len(self._ahead) <= _BATCHES_AHEAD:
-            self._ahead.append(self._reader.submit(read, self.step + len(self._ahead)))
-        batch = self._ahead.popleft().result()
-        shapes = tuple(x.shape for x in batch.values())
-        self._compiling_since = None if shapes in self._shapes else time.monotonic()
-        self._shapes.add(shapes)
-        return batch
+        log = MetricsLog(folder.path, step) if hosts.is_primary() else None
+        batches = Prefetcher(run.train_batches(compiled.sharder.shards), compiled.sharder, step)
+        stack.callback(batches.close)
+        hooks: list[Hook] = [Saving(checkpoints, log, train, step)]
+        if train.eval_every:
+            hooks.append(Validation(run.task, compiled.sharder, train.eval_every))
+        meter = Meter(config, counters, step)
+        return cls(run, compiled, folder, checkpoints, log, bar, batches, meter, hooks, state, step)
 
     def advance(self, state: TrainState, metrics: dict[str, jax.Array], among: int = 1) -> None:
         """Takes the outcome of a step that may still be running, shared `among` that many runs."""
-        train, self._among = self._train, among
         self.state, self.step = state, self.step + 1
-        self._unread.append(metrics)
-        if self._compiling_since is not None:  # Times and speeds leave compilation out.
-            cpu.release_compiler_memory()
-            self._clock += time.monotonic() - self._compiling_since
-        last = self.step == train.steps
-        evaluates = bool(train.eval_every) and self.step % (train.eval_every or 1) == 0
-        saves = last or self.step % train.checkpoint_every == 0
-        # Reading one step behind means that the devices always have the next one queued.
-        self._read_metrics(leave=0 if evaluates or saves else 1)
-        if self.result is None and saves:
-            self.save()
-        if self.result is None and last:
-            self._finish()
+        self._unread.append((self.step, metrics, among))
+        # Reading one step behind means that the devices always have the next one queued. A hook
+        # needs the state of its own step, so it cannot wait.
+        self._read_steps(leave=0 if any(hook.is_due(self.step) for hook in self.hooks) else 1)
 
     def save(self) -> None:
-        """Writes a checkpoint of the present step, unless there is one or nothing to keep."""
-        self._read_metrics(leave=0)
-        if self.result is not None or self.step == self._saved:
-            return
-        with hosts.together():
-            if self._log:
-                self._log.flush()
-        self._checkpoints.save(self.step, _items(self.state), dataclasses.asdict(self._tally))
-        self._saved = self.step
-        if not self._alone:  # A study compares times, and its runs wait for each other to save.
-            self._clock = time.monotonic()
+        """Stores the present step, so that an interrupted run loses nothing."""
+        self._read_steps(leave=0)
+        for hook in self.hooks if self.result is None else ():
+            hook.store(self.step, self.state, self.meter)
 
-    def _ends_damaged(self) -> bool:
-        """Whether a finished run has since lost its final weights, and must make them again."""
-        if self.result is None or self.result["status"] != "finished":
-            return False
-        with contextlib.closing(Checkpoints(self.folder.checkpoints)) as stored:
-            like = self.program.abstract_state.params
-            return stored.sound_params(self.result["step"], like) is None
-
-    def _restore(self) -> None:
-        abstract = self.program.abstract_state
-        self.step, trees, info = self._checkpoints.restore_newest(_items(abstract))
-        rest = dataclasses.replace(abstract, params=None)
-        leaves = [trees["optimizer"][path] for path in by_path(rest)]
-        self.state = jax.tree.unflatten(jax.tree.structure(rest), leaves)
-        self.state = dataclasses.replace(self.state, params=trees["params"])
-        self._tally = RunCounters(**info)
-        logger.info("Resuming %s from step %d.", self.name, self.step)
-
-    def _start(self) -> None:
-        config, initial = self.job.config, self.job.initial
-        like = self.program.abstract_state.params
-        given = distribute(initial, {name: like[name] for name in initial})
-        self.state = self.program.start(config.seed, config.optimizer.learning_rate, given)
-
-    def _read_metrics(self, leave: int) -> None:
-        tally, train = self._tally, self._train
-        while len(self._unread) > leave and self.result is None:
-            metrics = jax.device_get(self._unread.popleft())
-            step = self.step - len(self._unread)
-            now = time.monotonic()
-            tally.seconds, self._clock = tally.seconds + (now - self._clock) / self._among, now
-            tally.tokens += int(metrics["tokens"])
-            if metrics["skipped"]:
-                tally.skipped += 1
-                tally.skipped_in_a_row += 1
-                if tally.skipped == 1:
-                    logger.warning("%s: step %d was not finite, and was skipped.", self.name, step)
-            else:
-                tally.skipped_in_a_row = 0
-                tally.loss_sum += float(metrics["loss"]) * float(metrics["weight"])
-                tally.weight += float(metrics["weight"])
-            evaluates = bool(train.eval_every) and step % (train.eval_every or 1) == 0
-            diverged = tally.skipped_in_a_row >= min(train.max_skipped, max(train.steps - 1, 1))
-            if step % train.log_every == 0 or step == train.steps or evaluates or diverged:
-                self._write_row(step, float(metrics["gradient_norm"]), evaluates and not diverged)
-            if diverged:
-                self._conclude("diverged", step - tally.skipped_in_a_row + 1, {})
-
-    def _write_row(self, step: int, gradient_norm: float, evaluates: bool) -> None:
-        tally, config = self._tally, self.job.config
-        seconds, tokens, before = self._last_row
-        elapsed = max(tally.seconds - seconds, 1e-9)
-        share = schedule(config.optimizer, config.train.steps, max(step - 1 - tally.skipped, 0))
-        row = {
-            "step": step,
-            "loss": tally.loss_sum / tally.weight if tally.weight else math.nan,
-            "learning_rate": config.optimizer.learning_rate * float(share),
-            "gradient_norm": gradient_norm,
-            "skipped": tally.skipped,
-            "tokens_per_second": (tally.tokens - tokens) / elapsed,
-        }
-        left = elapsed / (step - before) * (config.train.steps - step)
-        self._display.update(
-            self.name, step, config.train.steps, row["loss"], row["tokens_per_second"], left
-        )
-        if evaluates:
-            total, weight = self.job.task.total_loss(
-                self.state.params, "valid", self.program.sharder
-            )
-            row["valid_loss"] = total / weight if weight else math.nan
-            self._clock = time.monotonic()
-        tally.loss_sum = tally.weight = 0.0
-        self._last_row = (tally.seconds, tally.tokens, step)
-        if self._log:
-            self._log.add(row)
-
-    def _finish(self) -> None:
-        train, task, params = self._train, self.job.task, self.state.params
-        self._display.status(self.name, self.step, train.steps, "evaluating")
+    def finish(self) -> None:
+        """Scores the trained model on its held-out splits, and writes result.json."""
+        train, task, params = self.run.config.train, self.run.task, self.state.params
+        self.bar.status(self.step, "evaluating")
         if train.average_checkpoints > 1:
-            like = self.program.abstract_state.params
-            params = results.average_weights(self.folder, self._checkpoints, train, like)
+            like = self.compiled.abstract_state.params
+            params = results.average_weights(self.folder, self.checkpoints, train, like)
         splits: list[str] = [name for name in ("valid", "test") if name in task.corpus.splits]
-        scores = {name: task.evaluate(params, name, self.program.sharder) for name in splits}
+        scores = {name: task.evaluate(params, name, self.compiled.sharder) for name in splits}
         if all(math.isfinite(score["loss"] or 0) for score in scores.values()):
             self._conclude("finished", self.step, scores)
         else:
             self._conclude("diverged", self.step, {})
 
+    def _read_steps(self, leave: int) -> None:
+        """Waits for all but the latest `leave` steps, logs them, and runs their hooks."""
+        train, meter = self.run.config.train, self.meter
+        while len(self._unread) > leave and self.result is None:
+            step, metrics, among = self._unread.popleft()
+            meter.add(jax.device_get(metrics), among)
+            if meter.counters.skipped == meter.counters.skipped_in_a_row == 1:
+                logger.warning("%s: step %d was not finite, and was skipped.", self.bar.name, step)
+            if meter.diverged:
+                self._write_row(step, {})
+                self._conclude("diverged", step - meter.counters.skipped_in_a_row + 1, {})
+                return
+            due = [hook for hook in self.hooks if hook.is_due(step)]
+            with meter.paused():
+                measured = {k: v for hook in due for k, v in hook.measure(self.state).items()}
+            if measured or step % train.log_every == 0 or step == train.steps:
+                self._write_row(step, measured)
+            for hook in due:
+                hook.store(step, self.state, meter)
+
+    def _write_row(self, step: int, measured: dict[str, Any]) -> None:
+        row, seconds_left = self.meter.row(step)
+        self.bar.update(step, row["loss"], row["tokens_per_second"], seconds_left)
+        if self.log:
+            self.log.add(row | measured)
+
     def _conclude(self, status: str, step: int, scores: dict[str, Any]) -> None:
-        self._checkpoints.wait()
+        self.checkpoints.wait()
+        counters, corpus = self.meter.counters, self.run.task.corpus
         self.result = {
             "format_version": FORMAT_VERSION,
             "status": status,
             "step": step,
-            "parameters": self.program.parameters,
+            "parameters": self.compiled.parameters,
             "valid": scores.get("valid"),
             "test": scores.get("test"),
-            "tokens": self._tally.tokens,
-            "seconds": self._tally.seconds,
-            "skipped_steps": self._tally.skipped,
+            "tokens": counters.tokens,
+            "seconds": counters.seconds,
+            "skipped_steps": counters.skipped,
             "replanned": self.folder.manifest().replanned,
-            "data_hashes": self.job.task.corpus.hashes,
-            "data_notes": self.job.task.corpus.notes,
-        } | results.environment(self.program.mesh)
+            "data_hashes": corpus.hashes,
+            "data_notes": corpus.notes,
+        } | results.environment(self.compiled.mesh)
         with hosts.together():
-            if self._log:
-                self._log.flush()
-                if self._alone:
-                    results.write_figures(self.folder, self.job.task, self._log.rows, self.result)
+            if self.log:
+                self.log.flush()
                 files.write_json(self.folder.path / "result.json", self.result)
 
 
-def _items(state: TrainState) -> dict[str, Any]:
-    return {"params": state.params, "optimizer": by_path(dataclasses.replace(state, params=None))}
+def fit(trainers: Sequence[Trainer], stop: threading.Event) -> None:
+    """Trains runs of one compiled step until each has a result, or raises once `stop` is set.
+
+    Several runs that are at the same step take it together, under `vmap`.
+    """
+    met: set[Any] = set()
+    for trainer in trainers:
+        trainer.meter.start_clock()
+    while going := [trainer for trainer in trainers if trainer.result is None]:
+        behind = min(going, key=lambda trainer: trainer.step)
+        if behind.step == behind.run.config.train.steps:
+            behind.finish()
+        elif _told_to_stop(stop, behind):
+            for trainer in going:
+                trainer.save()
+                trainer.checkpoints.wait()
+            raise RunError(
+                f"Interrupted. {behind.bar.name} is saved at step {behind.step}; "
+                "run the same command again to resume."
+            )
+        elif len(going) == len(trainers) and all(t.step == behind.step for t in going):
+            _step(going, met)
+        else:
+            _step([behind], met)
+
+
+def _step(trainers: Sequence[Trainer], met: set[Any]) -> None:
+    """One step of each. `met` holds the shapes that have been compiled."""
+    compiled = trainers[0].compiled
+    states, batches = [t.state for t in trainers], [next(t.batches) for t in trainers]
+    start = time.monotonic()
+    if len(trainers) == 1:
+        outcomes = [compiled.step(states[0], batches[0])]
+    else:
+        outcomes = compiled.step_together(states, batches)
+    shapes = tuple(x.shape for batch in batches for x in batch.values())
+    if shapes not in met:  # Times and speeds leave compilation out.
+        met.add(shapes)
+        cpu.release_compiler_memory()
+        for trainer in trainers:
+            trainer.meter.leave_out(time.monotonic() - start)
+    for trainer, (state, metrics) in zip(trainers, outcomes, strict=True):
+        trainer.advance(state, metrics, len(trainers))
+
+
+def _told_to_stop(stop: threading.Event, trainer: Trainer) -> bool:
+    if jax.process_count() == 1:
+        return stop.is_set()
+    # One host's signal must stop them all at the same step. Asking makes them wait, so ask seldom.
+    return trainer.step % trainer.run.config.train.log_every == 0 and hosts.anywhere(stop.is_set())

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from jaxformer.runs.checkpoints import Checkpoints
-from jaxformer.training.trainer import Run
+from jaxformer.training.trainer import Trainer
 
 kind, _, number = os.environ.get("ACCIDENT", "").partition("@")
-advance, save = Run.advance, Checkpoints.save
+advance, save = Trainer.advance, Checkpoints.save
 
 
 def kill():
@@ -22,13 +22,13 @@ def advance_with_accident(run, *outcome):
     if str(run.step) != number:
         return
     if kind.startswith("SIG"):
-        run._checkpoints.wait()
+        run.checkpoints.wait()
         os.kill(os.getpid(), getattr(signal, kind))
     elif kind == "pause":
         print("paused", flush=True)
         sys.stdin.readline()
     elif kind == "full-disk":  # Room for the log, and not for the weights.
-        run._checkpoints.wait()
+        run.checkpoints.wait()
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
 
@@ -46,4 +46,4 @@ def save_with_accident(checkpoints, step, *rest):
     save(checkpoints, step, *rest)
 
 
-Run.advance, Checkpoints.save = advance_with_accident, save_with_accident
+Trainer.advance, Checkpoints.save = advance_with_accident, save_with_accident

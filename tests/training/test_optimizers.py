@@ -46,8 +46,11 @@ def test_matrices_decay_and_stacked_gains_and_biases_do_not(name, random_variabl
 
 def test_adamw_with_clipping_equals_that_of_optax(random_variables):
     params = random_variables(MODEL)["params"]
-    ours = build_optimizer(OptimizerConfig(schedule="constant", warmup_steps=0, weight_decay=0), 9)
-    theirs = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3, b2=0.99))
+    config = OptimizerConfig(schedule="constant", warmup_steps=0, weight_decay=0.3)
+    ours = build_optimizer(config, 9)
+    matrices = jax.tree.map_with_path(lambda path, _: path[-1].key in ("kernel", "table"), params)
+    adamw = optax.adamw(1e-3, b2=0.99, weight_decay=0.3, mask=matrices)
+    theirs = optax.chain(optax.clip_by_global_norm(1.0), adamw)
     grads = [random_variables(MODEL, 1)["params"], jax.tree.map(lambda x: x / 1e3, params)]
 
     def second_update(optimizer):
@@ -57,7 +60,7 @@ def test_adamw_with_clipping_equals_that_of_optax(random_variables):
     for found, expected in zip(
         *jax.jit(lambda: (second_update(ours), second_update(theirs)))(), strict=True
     ):
-        np.testing.assert_allclose(found, expected, rtol=1e-5)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-10)
 
 
 def test_muon_orthogonalises_each_layers_kernels_and_leaves_the_rest_to_adam(random_variables):

@@ -17,11 +17,11 @@ from tensorboardX.record_writer import RecordWriter
 
 import jaxformer as jf
 from jaxformer.distributed import cpu
-from jaxformer.models import param_shapes
 from jaxformer.runs import files
 from jaxformer.runs.checkpoints import Checkpoints
 from jaxformer.training.compiled_step import CompiledStep
-from jaxformer.training.trainer import Run
+from jaxformer.training.prefetch import Prefetcher
+from jaxformer.training.trainer import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def copy(unbroken, tmp_path):
 
 
 def interrupted(settings, folder, step):
-    advance = Run.advance
+    advance = Trainer.advance
 
     def advance_and_signal(run, *outcome):
         advance(run, *outcome)
@@ -45,7 +45,7 @@ def interrupted(settings, folder, step):
             signal.raise_signal(signal.SIGTERM)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Run, "advance", advance_and_signal)
+        patch.setattr(Trainer, "advance", advance_and_signal)
         with pytest.raises(jf.RunError, match=f"saved at step {step}"):
             jf.train(settings, out=folder)
 
@@ -92,14 +92,14 @@ def test_spare_cores_compile_each_length_before_any_step(tiny, tmp_path, monkeyp
     rows = [f"{'word ' * (1 + i % 2 * 25)}{i},{'ab'[i % 2]}" for i in range(100)]
     (tmp_path / "rows.csv").write_text("\n".join(["text,label", *rows]))
     changes = {"data.train": str(tmp_path / "rows.csv"), "train.steps": 100, "model.ffn": "none"}
-    compiled, advance = [], Run.advance
+    compiled, advance = [], Trainer.advance
 
     def count_and_advance(run, *outcome):
         compiled.append(caplog.text.count("Finished XLA compilation of jit(_step)"))
         advance(run, *outcome)
 
     monkeypatch.setattr(cpu, "cores", lambda: 8)
-    monkeypatch.setattr(Run, "advance", count_and_advance)
+    monkeypatch.setattr(Trainer, "advance", count_and_advance)
     with caplog.at_level("DEBUG", "jax._src.dispatch"):
         jf.train(
             tiny("classification", **changes, **{"train.checkpoint_every": 100}),
@@ -215,13 +215,13 @@ def test_more_steps_continue_on_moved_data_with_another_runtime(
 
 
 def test_an_occasional_bad_step_is_skipped_and_counted(tiny, tmp_path, monkeypatch, logged):
-    next_batch = Run.next_batch
+    read = Prefetcher._read
 
-    def poisoned(run):
-        batch = next_batch(run)
-        return batch | {"inputs": batch["inputs"] + 1000} if run.step in (2, 5) else batch
+    def poisoned(batches, step):
+        batch = read(batches, step)
+        return batch | {"inputs": batch["inputs"] + 1000} if step in (2, 5) else batch
 
-    monkeypatch.setattr(Run, "next_batch", poisoned)
+    monkeypatch.setattr(Prefetcher, "_read", poisoned)
     result = jf.train(tiny(), out=tmp_path)
     assert (result["status"], result["skipped_steps"]) == ("finished", 2)
     assert [row["skipped"] for row in logged(tmp_path)] == [0, 1, 2, 2]
@@ -264,13 +264,22 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(changes, tiny, tmp_pa
     assert not (tmp_path / "run").exists()
 
 
-def test_bfloat16_computes_with_float32_weights(tiny, unbroken, tmp_path, logged):
+def test_bfloat16_computes_with_float32_weights(tiny, unbroken, tmp_path, logged, monkeypatch):
+    dtypes, advance = set(), Trainer.advance
+
+    def note_and_advance(trainer, state, *rest):
+        dtypes.update(x.dtype.name for x in jax.tree.leaves(state) if x.ndim)
+        advance(trainer, state, *rest)
+
+    monkeypatch.setattr(Trainer, "advance", note_and_advance)
     jf.train(tiny(**{"runtime.precision": "bfloat16"}), out=tmp_path)
     losses = [[row["loss"] for row in logged(folder)] for folder in (tmp_path, unbroken)]
     assert losses[0] != losses[1]
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
-    model = jf.load(tmp_path, ["runtime.precision=bfloat16"]).model
-    assert {str(x.dtype) for x in jax.tree.leaves(param_shapes(model))} == {"float32"}
+    assert dtypes == {"float32"}
+    # Weights that had passed through bfloat16 would have only zeros in their low 16 bits.
+    for leaf in jax.tree.leaves(jf.load(tmp_path).variables):
+        assert (np.asarray(leaf).view(np.uint32) & 0xFFFF).any()
 
 
 def test_a_file_system_with_no_rename_lock_or_append(

@@ -1,0 +1,85 @@
+"""What a trainer does between steps. Validation and saving are the two built-in hooks."""
+
+import contextlib
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+from jaxformer.config import TrainConfig
+from jaxformer.distributed import hosts
+from jaxformer.distributed.mesh import BatchSharder
+from jaxformer.runs.checkpoints import Checkpoints, by_path
+from jaxformer.runs.metrics import MetricsLog
+from jaxformer.tasks import Task
+from jaxformer.training.meter import Meter, RunCounters
+from jaxformer.training.step import TrainState
+
+
+class Hook:
+    """After a step at which it is due, `measure` runs, the log gets its row, and `store` runs."""
+
+    def is_due(self, step: int) -> bool:
+        """Whether to run after `step`, counted from 1."""
+        return False
+
+    def measure(self, state: TrainState) -> dict[str, Any]:
+        """Metrics for the step's row of the log, under any keys."""
+        return {}
+
+    def store(self, step: int, state: TrainState, meter: Meter) -> None:
+        """Keeps whatever must outlast the process. It also runs when a run is interrupted."""
+
+
+@dataclasses.dataclass
+class Validation(Hook):
+    """Logs the loss over the whole validation split, once in `every` steps."""
+
+    task: Task
+    sharder: BatchSharder
+    every: int
+
+    def is_due(self, step: int) -> bool:
+        return step % self.every == 0
+
+    def measure(self, state: TrainState) -> dict[str, Any]:
+        total, weight = self.task.total_loss(state.params, "valid", self.sharder)
+        return {"valid_loss": total / weight if weight else math.nan}
+
+
+@dataclasses.dataclass
+class Saving(Hook):
+    """Writes a checkpoint at regular steps and at the last. `saved` is the latest such step."""
+
+    checkpoints: Checkpoints
+    log: MetricsLog | None
+    train: TrainConfig
+    saved: int
+
+    def is_due(self, step: int) -> bool:
+        return step == self.train.steps or step % self.train.checkpoint_every == 0
+
+    def store(self, step: int, state: TrainState, meter: Meter) -> None:
+        if step == self.saved:
+            return
+        # A study compares training times, and its runs wait for each other to save.
+        with contextlib.nullcontext() if self.checkpoints.background else meter.paused():
+            with hosts.together():
+                if self.log:
+                    self.log.flush()
+            self.checkpoints.save(step, _items(state), dataclasses.asdict(meter.counters))
+        self.saved = step
+
+
+def restore(checkpoints: Checkpoints, like: TrainState) -> tuple[int, TrainState, RunCounters]:
+    """The step, state and counters that `Saving` wrote last. `like` has the state's shapes."""
+    step, trees, info = checkpoints.restore_newest(_items(like))
+    rest = dataclasses.replace(like, params=None)
+    leaves = [trees["optimizer"][path] for path in by_path(rest)]
+    state = jax.tree.unflatten(jax.tree.structure(rest), leaves)
+    return step, dataclasses.replace(state, params=trees["params"]), RunCounters(**info)
+
+
+def _items(state: TrainState) -> dict[str, Any]:
+    return {"params": state.params, "optimizer": by_path(dataclasses.replace(state, params=None))}
