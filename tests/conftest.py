@@ -21,6 +21,23 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 _cache = tempfile.TemporaryDirectory(prefix="jaxformer-tests-")
 os.environ["JAXFORMER_CACHE"] = _cache.name
 
+# Not every mirror of the hub serves this model. Any other that fails to load fails its test.
+OPTIONAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(autouse=True)
+def skip_a_refused_model(request):
+    """Skips a `pretrained` test that has the optional model as a parameter, if it is refused."""
+    call = getattr(request.node, "callspec", None)
+    if call and "pretrained" in request.keywords and OPTIONAL_MODEL in call.params.values():
+        from jaxformer.data.hub_files import resolve
+        from jaxformer.errors import InputError
+
+        try:
+            resolve(OPTIONAL_MODEL, ["*.json", "model.safetensors"])
+        except InputError as error:
+            pytest.skip(f"The hub did not serve {OPTIONAL_MODEL}: {error}")
+
 
 @pytest.fixture(autouse=True)
 def only_loopback_downloads(monkeypatch):

@@ -40,7 +40,7 @@ class CompiledStep:
         check_model_divides(model.config, mesh)
         check_batch_divides(config, mesh)
         self.config, self.model, self.mesh = config, model, mesh
-        self.on_cpu = mesh.devices.flat[0].platform == "cpu"
+        self.on_cpu = mesh.abstract_mesh.abstract_device.platform == "cpu"
         self.optimizer = build_optimizer(config.optimizer, config.train.steps)
         params = sharded_params(model, mesh)
         self.parameters = count_params(params)

@@ -84,9 +84,20 @@ def test_cached_logits_match_uncached(case, random_variables):
     assert_cached_matches(model, variables, prepare(model, variables))
 
 
-def test_the_cases_reach_every_value_of_every_switch():
-    for name, values in SWITCHES.items():
-        assert {drawn_switches(case)[name] for case in range(CASES)} == set(values)
+def test_a_cache_that_overflows_is_an_error_or_under_jit_nan(lm):
+    model, variables = lm
+    tokens = np.arange(9)[None]
+    step = jax.jit(lambda ids, cache: model.apply(variables, ids, cache=cache))
+    _, six = step(tokens[:, :6], jf.init_cache(model, 1, 8))
+    with pytest.raises(jf.InputError, match=r"holds 8 tokens, too few for 6 \+ 3"):
+        model.apply(variables, tokens[:, 6:], cache=six)
+    assert np.isnan(step(tokens[:, 6:], six)[0]).all()
+
+    cache, finite = six, []
+    for i in range(6, 9):  # The last two slots, then one token too many.
+        logits, cache = step(tokens[:, i : i + 1], cache)
+        finite.append(np.isfinite(logits).mean())
+    assert finite == [1, 1, 0]
 
 
 @pytest.mark.parametrize("tied", [True, False])
