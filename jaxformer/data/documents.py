@@ -15,7 +15,7 @@ from jaxformer.data import cache
 from jaxformer.data.batches import Batch, Rows, TrainBatches, epoch_random, own_rows, shapes_of
 from jaxformer.data.splits import Span
 from jaxformer.data.texts import LARGE
-from jaxformer.data.tokenizers.bulk_encode import BulkEncoder, template
+from jaxformer.data.tokenizers.bulk_encode import BulkEncoder
 from jaxformer.data.tokenizers.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ def _tokenise(span: Span, tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
     if span.stop - span.start > LARGE:
         logger.info("Tokenising %d MB; later runs reuse the result", (span.stop - span.start) >> 20)
     encoder = BulkEncoder(tokenizer)
-    opening = np.array(template(tokenizer)[0], encoder.dtype)
+    opening = np.array(tokenizer.template[0], encoder.dtype)
     ends_in_eos = span.texts.records > 1 and tokenizer.eos_id is not None
     closing = np.array([tokenizer.eos_id] if ends_in_eos else [], encoder.dtype)
     firsts: collections.Counter[int] = collections.Counter()

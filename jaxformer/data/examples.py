@@ -16,7 +16,7 @@ from jaxformer.data import batches, cache
 from jaxformer.data.batches import Batch, Rows, TrainBatches
 from jaxformer.data.splits import Selection
 from jaxformer.data.texts import LARGE
-from jaxformer.data.tokenizers.bulk_encode import BulkEncoder, template
+from jaxformer.data.tokenizers.bulk_encode import BulkEncoder
 from jaxformer.data.tokenizers.tokenizer import Tokenizer
 from jaxformer.data.warnings import count, listing
 from jaxformer.errors import InputError
@@ -59,7 +59,7 @@ class Examples:
     ) -> None:
         key = [text.hash, tokenizer.fingerprint, prefixes]
         folder, facts = cache.entry("rows", key, lambda f: _tokenise(text, tokenizer, prefixes, f))
-        opening, closing = template(tokenizer)
+        opening, closing = tokenizer.template
         # A decoder must learn to stop, whether or not the template ends a text.
         ending = closing if closing[-1:] == [tokenizer.eos_id] else [*closing, tokenizer.eos_id]
         self._columns = [

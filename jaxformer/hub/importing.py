@@ -14,7 +14,7 @@ from flax import traverse_util
 from jaxformer.config import ModelConfig, RuntimeConfig
 from jaxformer.data import Tokenizer
 from jaxformer.data.hub_files import resolve
-from jaxformer.data.tokenizers import marian, tokenizer_files
+from jaxformer.data.tokenizers import tokenizer_files
 from jaxformer.errors import InputError
 from jaxformer.hub.architecture import Labels, build, find_config, find_family
 from jaxformer.hub.checkpoint import Checkpoint, Source, fetch_weights, read_json
@@ -39,6 +39,7 @@ def import_model(
     wanted = leaves(model, table)
     _check_tensors(wanted, spare, family, checkpoint, source)
     tokenizer = _load_tokenizer(source)
+    tokenizer = tokenizer and tokenizer.for_table(model.config.vocab_size)
     problem = settings.get("problem_type") or "single_label_classification"
     if labels and (len(labels) == 1 or problem != "single_label_classification"):
         logger.warning(
@@ -183,9 +184,9 @@ def _load_tokenizer(source: Source) -> Tokenizer | None:
     if any((folder / name).exists() for name in readable):
         try:
             return Tokenizer.load(folder)
-        except marian.UnsupportedError as error:
+        except tokenizer_files.UnsupportedError as error:
             logger.warning(
-                "%s So %s takes only token ids: use transformers' MarianTokenizer to make them.",
+                "%s As it is, %s takes only token ids. Use transformers' tokenizer to make them.",
                 error,
                 source,
             )

@@ -131,6 +131,9 @@ def export_stablehlo(
         "option_types": {name: value.dtype.name for name, value in options.items()},
         "hidden_ids": sorted({i for i in roles if i is not None and not tokenizer.decode([i])}),
         "split_special_tokens": tokenizer.backend.encode_special_tokens,
+        "opening_ids": tokenizer.template[0],
+        # Nothing may end a prompt that is to be continued.
+        "closing_ids": [] if isinstance(model, LanguageModel) else tokenizer.template[1],
     }
     _write(folder, exported.serialize(), weights, tokenizer, settings)
 

@@ -33,7 +33,7 @@ class Exported:
         kept = [i for i, text in enumerate(texts) if text.strip()]
         if not kept:
             return results
-        prompts = [self.tokenizer.encode(settings["prefix"] + texts[i]).ids for i in kept]
+        prompts = [self._encode(settings["prefix"] + texts[i]) for i in kept]
         found = self.run(prompts, **options)
         for row, i in enumerate(kept):
             if settings["task"] == "classify":
@@ -59,6 +59,13 @@ class Exported:
         types = self.settings["option_types"]
         values = {name: np.array(v, types[name]) for name, v in (defaults | options).items()}
         return jax.device_get(self._call(self.weights, tokens, mask, values))
+
+    def _encode(self, text: str) -> list[int]:
+        """The ids of a text, with each special token that the text does not spell out itself."""
+        ids = self.tokenizer.encode(text, add_special_tokens=False).ids
+        opening, closing = self.settings["opening_ids"], self.settings["closing_ids"]
+        ids = ids if ids[: len(opening)] == opening else opening + ids
+        return ids if ids[len(ids) - len(closing) :] == closing else ids + closing
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode([i for i in ids if i not in self.settings["hidden_ids"]])

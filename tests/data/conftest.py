@@ -39,13 +39,16 @@ def training_split():
 
 @pytest.fixture
 def server(monkeypatch):
-    """A loopback server of `server.files`, which records `server.asked`."""
+    """A loopback server of `server.files`, which records `server.asked`.
+
+    Any other path gets the status `server.refusal`.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             httpd.asked.append(self.path)
             body = httpd.files.get(self.path)
-            self.send_response(404 if body is None else 200)
+            self.send_response(httpd.refusal if body is None else 200)
             self.send_header("Content-Length", str(len(body or b"")))
             self.end_headers()
             self.wfile.write(body or b"")
@@ -56,6 +59,7 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     httpd = http.server.HTTPServer(("127.0.0.1", 0), Handler)
     httpd.files, httpd.asked, httpd.address = {}, [], f"http://127.0.0.1:{httpd.server_port}"
+    httpd.refusal = 404
     threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
     yield httpd
     httpd.shutdown()

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -46,4 +47,18 @@ def test_offline_the_cache_is_used_or_the_network_is_blamed(server, tmp_path, wr
     write(f"models--a--b/snapshots/{'0' * 40}/config.json", "{}")
     cached, missing = resolve(["a/b", "a/c"], server, tmp_path, HF_HUB_OFFLINE="1")
     assert cached.endswith("0" * 40)
-    assert "network" in missing and not server.asked
+    assert "HF_HUB_OFFLINE" in missing and not server.asked
+
+
+@pytest.mark.parametrize(
+    ("status", "advice"), [(403, "allow this model"), (500, "Try again later"), (404, "its files")]
+)
+def test_the_spelling_is_blamed_only_for_a_model_that_is_not_there(
+    status, advice, server, tmp_path
+):
+    server.refusal = status
+    if status == 404:
+        found = json.dumps({"id": "a/b", "sha": "0" * 40}).encode()
+        server.files = dict.fromkeys(["/api/models/a/b", "/api/models/a/b/revision/main"], found)
+    (message,) = resolve(["a/b"], server, tmp_path, HF_HUB_OFFLINE="0")
+    assert f"status {status}" in message and advice in message and "spelling" not in message

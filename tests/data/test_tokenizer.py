@@ -200,7 +200,7 @@ def test_real_tokenizers_match_transformers(name, tmp_path):
     assert theirs.pad_token_id in (None, ours.pad_id)
     stream = ours.stream()
     assert "".join(map(stream.push, ids)) + stream.flush() == ours.decode(ids)
-    opening, closing = bulk_encode.template(ours)
+    opening, closing = ours.template
     assert opening + ours.encode(TEXT, special=False) + closing == ids
     long = toys.python_docs()[:150_000]
     chunks = [ids.tolist() for ids, _ in bulk_encode.BulkEncoder(ours).documents([(long, True)])]

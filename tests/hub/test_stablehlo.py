@@ -85,7 +85,7 @@ def test_refusals_write_nothing(exports, tmp_path):
         export_stablehlo(folder, model, variables, tokenizer)
     with pytest.raises(jf.InputError, match="no tokenizer"):
         export_stablehlo(tmp_path, model, variables, None)
-    with pytest.raises(jf.InputError, match="reads 20"):
+    with pytest.raises(jf.InputError, match="limit is 20"):
         export_stablehlo(tmp_path, model, variables, tokenizer, max_len=21)
     with pytest.raises(jf.InputError, match="at most 20"):
         export_stablehlo(tmp_path, model, variables, tokenizer, max_new_tokens=21)

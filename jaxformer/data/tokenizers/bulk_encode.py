@@ -18,15 +18,6 @@ _CONTEXT = 128
 _WORD_END = re.compile(r"(?<=\S)\s")
 
 
-def template(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before a text, and after it."""
-    encoding = tokenizer.backend.encode("a")
-    inner = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-    if not inner:
-        return [], encoding.ids
-    return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]
-
-
 class BulkEncoder:
     """Encodes texts without their template, and counts what becomes the unknown token."""
 

@@ -116,6 +116,36 @@ class Tokenizer:
         state = [pipeline, self.backend.encode_special_tokens, self._ids()]
         return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
 
+    @functools.cached_property
+    def template(self) -> tuple[list[int], list[int]]:
+        """The ids that go before a text, and those that go after it."""
+        encoding = self.backend.encode("a")
+        inner = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        if not inner:
+            return [], encoding.ids
+        return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]
+
+    def encode_inputs(self, texts: Iterable[str], *, close: bool = True) -> list[list[int]]:
+        """Each text as a model reads it: inside the template once, even if the text spells it out.
+
+        A prompt that is to be continued takes `close=False`, so that nothing ends it.
+        """
+        opening, closing = self.template[0], self.template[1] if close else []
+        rows = self.encode_batch(texts, special=False)
+        return [opening + list(without_ends(ids, opening, closing)) + closing for ids in rows]
+
+    def for_table(self, rows: int) -> "Tokenizer":
+        """This tokenizer, padding with an id that an embedding table of `rows` rows has.
+
+        A padding token is often added to a tokenizer after its model was trained.
+        """
+        if self.pad_id < rows:
+            return self
+        ids = self._ids()
+        ids["pad_id"] = self.eos_id if self.eos_id is not None and self.eos_id < rows else 0
+        ids["start_id"] = self.start_id if self.start_id < rows else None
+        return Tokenizer(self.backend, **ids, chat_template=self.chat_template)
+
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """The ids of `text`; with `special`, inside the tokenizer's template."""
         return self.backend.encode(_checked(text), add_special_tokens=special).ids
@@ -201,6 +231,15 @@ class TextStream:
     def _text(self) -> str:
         decode = self._tokenizer.decode
         return decode(self._context + self._held)[len(decode(self._context)) :]
+
+
+def without_ends(ids: Any, opening: Sequence[int], closing: Sequence[int]) -> Any:
+    """A list or array of ids, less `opening` if it starts so and `closing` if it ends so."""
+    if opening and list(ids[: len(opening)]) == list(opening):
+        ids = ids[len(opening) :]
+    if closing and list(ids[-len(closing) :]) == list(closing):
+        ids = ids[: -len(closing)]
+    return ids
 
 
 def _checked(text: str) -> str:

@@ -1,6 +1,7 @@
 """Reads a tokenizer from the files of a Hugging Face folder."""
 
 import json
+import logging
 import os
 from typing import Any
 
@@ -8,13 +9,17 @@ import tokenizers
 from etils import epath
 
 from jaxformer.data import hub_files
-from jaxformer.data.tokenizers import marian
+from jaxformer.data.tokenizers import hub_classes, marian
+from jaxformer.data.tokenizers.marian import UnsupportedError
 from jaxformer.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "generation_config.json",
     "config.json",
     "chat_template.jinja",
@@ -34,8 +39,13 @@ USUAL_NAMES = {
 }
 
 
-def read(source: str | os.PathLike[str]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """The pipeline in a file, folder or hub repository, and keywords for `Tokenizer`."""
+def read(
+    source: str | os.PathLike[str], by_class: bool = True
+) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """The pipeline in a file, folder or hub repository, and keywords for `Tokenizer`.
+
+    Without `by_class`, the class that the folder names is ignored, as in `data.reader_version` 1.
+    """
     path = epath.Path(os.path.expanduser(source))
     if path.exists() and not path.is_dir():
         folder, file = path.parent, path
@@ -46,11 +56,13 @@ def read(source: str | os.PathLike[str]) -> tuple[tokenizers.Tokenizer, dict[str
         file = folder / "tokenizer.json"
     settings = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
     try:
-        if file.exists():
-            backend = tokenizers.Tokenizer.from_str(file.read_bytes().decode("utf-8-sig"))
+        if by_class and IDS_KEY not in settings:
+            backend = _as_transformers(folder, file)
+        elif file.exists():
+            backend = _from_file(file)
         else:
             backend = _from_vocabulary(folder, settings)
-    except marian.UnsupportedError:
+    except UnsupportedError:
         raise
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(
@@ -72,8 +84,84 @@ def _json(path: epath.Path) -> dict[str, Any]:
     return values
 
 
+def _from_file(file: epath.Path) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer.from_str(file.read_bytes().decode("utf-8-sig"))
+
+
+def _as_transformers(folder: epath.Path, file: epath.Path) -> tokenizers.Tokenizer:
+    """The pipeline that transformers' AutoTokenizer builds from this folder."""
+    settings = _class_settings(folder)
+    name = hub_classes.class_name(settings, _json(folder / "config.json"))
+    rules = hub_classes.CLASSES.get(name or "")
+    if file.exists():
+        backend = _from_file(file)
+        if file.name != "tokenizer.json":  # The files beside it describe another tokenizer.
+            return backend
+        # tokenizer.json has a template of its own.
+        settings = {
+            k: v for k, v in settings.items() if not k.endswith(("_bos_token", "_eos_token"))
+        }
+        if rules is not None and rules.vocabulary != hub_classes.vocabulary_kind(backend):
+            rules = None
+        if rules is not None and "added_tokens_decoder" in settings:  # It replaces the file's list.
+            stored, backend = backend, tokenizers.Tokenizer(backend.model)
+            backend.normalizer, backend.decoder = stored.normalizer, stored.decoder
+            backend.post_processor = stored.post_processor
+    elif name == "Marian" or (name is None and (folder / "source.spm").exists()):
+        return _from_vocabulary(folder, settings)
+    elif name is None:
+        backend = _from_vocabulary(folder, settings)
+        guess = "BERT" if (folder / "vocab.txt").exists() else "GPT-2"
+        logger.warning(
+            "%s does not say which kind of tokenizer it holds, so %s's rules are used. To be sure "
+            "of the ids, add its tokenizer.json or tokenizer_config.json.",
+            *(folder, guess),
+        )
+        return backend
+    else:
+        backend = _bare_vocabulary(folder, name, rules)
+    hub_classes.apply_class(backend, rules, settings)
+    return backend
+
+
+def _class_settings(folder: epath.Path) -> dict[str, Any]:
+    """tokenizer_config.json, with the two files in which older folders list their tokens."""
+    settings = _json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" in settings:
+        return settings
+    settings |= _json(folder / "special_tokens_map.json")
+    if not (folder / "tokenizer.json").exists():
+        added = _json(folder / "added_tokens.json")
+        settings["added_tokens_decoder"] = {i: {"content": text} for text, i in added.items()}
+    return settings
+
+
+def _bare_vocabulary(
+    folder: epath.Path, name: str, rules: hub_classes.HubClass | None
+) -> tokenizers.Tokenizer:
+    """The vocabulary of a folder without a tokenizer.json, with no rules yet."""
+    kind = rules.vocabulary if rules else None
+    words, ids, merges = (folder / file for file in ("vocab.txt", "vocab.json", "merges.txt"))
+    if kind == "wordpiece" and words.exists():
+        unknown = _json(folder / "tokenizer_config.json").get("unk_token") or "[UNK]"
+        unknown = unknown["content"] if isinstance(unknown, dict) else unknown
+        model = tokenizers.models.WordPiece.from_file(str(words), unk_token=unknown)
+        backend = tokenizers.Tokenizer(model)
+        backend.decoder = tokenizers.decoders.WordPiece()
+    elif kind == "byte-level" and ids.exists() and merges.exists():
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(ids), str(merges)))
+        backend.decoder = tokenizers.decoders.ByteLevel()
+    else:
+        raise UnsupportedError(
+            f"{folder} has no tokenizer.json, and the ids of transformers' {name}Tokenizer cannot "
+            "be reproduced from its other files. Load the tokenizer in transformers and call "
+            "`save_pretrained`, which writes a tokenizer.json if the class has one."
+        )
+    return backend
+
+
 def _from_vocabulary(folder: epath.Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    """The pipelines of Marian, BERT, GPT-2 and BART, for folders without a tokenizer.json."""
+    """The pipeline of Marian, BERT, GPT-2 or BART, going by which files the folder has."""
     if (folder / "source.spm").exists():
         model, ids = (folder / "source.spm").read_bytes(), _json(folder / "vocab.json")
         return marian.build(model, ids, bool(settings.get("separate_vocabs")))

@@ -1,0 +1,209 @@
+"""The rules that transformers' tokenizer classes apply to a vocabulary.
+
+transformers takes only the vocabulary from a folder's files. How text is normalised and split,
+and which special tokens exist, comes from the class that the folder names. The same ids need the
+same rules.
+"""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
+
+Settings = Mapping[str, Any]
+
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_END_OF_TEXT = "<|endoftext|>"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class HubClass:
+    """One of transformers' tokenizer classes.
+
+    vocabulary: the kind that it reads, as `vocabulary_kind` names it.
+    rules: gives the normaliser and the pre-tokenizer.
+    special: the special token of each role, unless the settings name another.
+    template: the roles before and after a text. None leaves that to the files.
+    """
+
+    vocabulary: str
+    rules: Callable[[Settings, tokenizers.Tokenizer], tuple[Any, Any]]
+    special: Mapping[str, str]
+    template: tuple[str | None, str | None] | None = None
+
+
+def _bert(settings: Settings, _: tokenizers.Tokenizer) -> tuple[Any, Any]:
+    normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    return normalizer, pre_tokenizers.BertPreTokenizer()
+
+
+def _gpt2(settings: Settings, _: tokenizers.Tokenizer) -> tuple[Any, Any]:
+    return None, pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
+
+
+def _gpt_neox(settings: Settings, backend: tokenizers.Tokenizer) -> tuple[Any, Any]:
+    return normalizers.NFC(), _gpt2(settings, backend)[1]
+
+
+def _qwen2(settings: Settings, _: tokenizers.Tokenizer) -> tuple[Any, Any]:
+    space = bool(settings.get("add_prefix_space"))
+    steps = [
+        pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"),
+        pre_tokenizers.ByteLevel(add_prefix_space=space, use_regex=False),
+    ]
+    return normalizers.NFC(), pre_tokenizers.Sequence(steps)
+
+
+def _llama(settings: Settings, _: tokenizers.Tokenizer) -> tuple[Any, Any]:
+    scheme = "always" if settings.get("legacy") else "first"
+    if settings.get("add_prefix_space") is False:
+        scheme = "never"
+    return None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _gemma(settings: Settings, _: tokenizers.Tokenizer) -> tuple[Any, Any]:
+    return normalizers.Replace(" ", "▁"), pre_tokenizers.Split(" ", "merged_with_previous")
+
+
+def _t5(settings: Settings, backend: tokenizers.Tokenizer) -> tuple[Any, Any]:
+    stored = json.loads(backend.to_str())["normalizer"] or {}
+    maps = [step.get("precompiled_charsmap") for step in stored.get("normalizers", [stored])]
+    normalizer = next((normalizers.Precompiled(base64.b64decode(m)) for m in maps if m), None)
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    return normalizer, pre_tokenizers.Sequence(steps)
+
+
+_GPT2_TOKENS = dict.fromkeys(("bos", "eos", "unk"), _END_OF_TEXT)
+_LLAMA_TOKENS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+_BERT = HubClass(
+    "wordpiece", _bert, {role: f"[{role.upper()}]" for role in _ROLES[2:]}, ("cls", "sep")
+)
+_ROBERTA = HubClass(
+    "byte-level",
+    _gpt2,
+    _LLAMA_TOKENS | {"sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"},
+    ("cls", "sep"),
+)
+# By the name of the class, without "Tokenizer" or "TokenizerFast".
+CLASSES = {
+    "Bert": _BERT,
+    "DistilBert": _BERT,
+    "Electra": _BERT,
+    "Roberta": _ROBERTA,
+    "Bart": _ROBERTA,
+    "GPT2": HubClass("byte-level", _gpt2, _GPT2_TOKENS),
+    "GPTNeoX": HubClass("byte-level", _gpt_neox, _GPT2_TOKENS | {"pad": "<|padding|>"}),
+    "Qwen2": HubClass("byte-level", _qwen2, dict.fromkeys(("eos", "unk", "pad"), _END_OF_TEXT)),
+    "Llama": HubClass("byte-fallback", _llama, _LLAMA_TOKENS),
+    "Gemma": HubClass(
+        "byte-fallback",
+        _gemma,
+        {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+    ),
+    "T5": HubClass("unigram", _t5, {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}, (None, "eos")),
+}
+# The class of each model_type, for a folder that names none.
+_MODEL_TYPES = {
+    "Bert": "bert distilbert electra",
+    "Roberta": "roberta bart",
+    "GPT2": "gpt2 gpt_neo gptj opt phi starcoder2",
+    "GPTNeoX": "gpt_neox olmo olmoe",
+    "Qwen2": "qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next",
+    "Gemma": "gemma gemma2 gemma3 gemma3_text",
+    "T5": "t5 mt5",
+    "Marian": "marian",
+}
+# For these model types transformers ignores the class that a folder names.
+PLAIN = "PreTrained"
+_OVERRULED = {"qwen2": "Qwen2"} | dict.fromkeys(
+    "gpt_bigcode granite mistral mixtral modernbert olmo2 olmo3 phi3 stablelm".split(),  # noqa: SIM905
+    PLAIN,
+)
+
+
+def class_name(settings: Settings, model: Settings) -> str | None:
+    """The class that transformers would choose, given tokenizer_config.json and config.json."""
+    kind = str(model.get("model_type"))
+    if kind in _OVERRULED:
+        return _OVERRULED[kind]
+    if named := settings.get("tokenizer_class") or model.get("tokenizer_class"):
+        return str(named).removesuffix("Fast").removesuffix("Tokenizer")
+    usual = (name for name, kinds in _MODEL_TYPES.items() if kind in kinds.split())
+    return next(usual, PLAIN if "model_type" in model else None)
+
+
+def vocabulary_kind(backend: tokenizers.Tokenizer) -> str:
+    """wordpiece, unigram, wordlevel, bpe, or for two kinds of BPE byte-level or byte-fallback."""
+    model = backend.model
+    if isinstance(model, tokenizers.models.BPE):
+        if model.byte_fallback:
+            return "byte-fallback"
+        if isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
+            return "byte-level"
+    return type(model).__name__.lower()
+
+
+def apply_class(backend: tokenizers.Tokenizer, rules: HubClass | None, settings: Settings) -> None:
+    """Gives `backend` the rules of a class, if any, and the tokens that the settings add."""
+    if rules is not None:
+        backend.normalizer, backend.pre_tokenizer = rules.rules(settings, backend)
+    special = {f"{role}_token": name for role, name in (rules.special if rules else {}).items()}
+    special |= {k: v for k, v in settings.items() if k.endswith("_token") and not _is_flag(v)}
+    _add_tokens(backend, special, settings)
+
+    opens, closes = settings.get("add_bos_token"), settings.get("add_eos_token")
+    if rules is not None and rules.template is not None:
+        template = rules.template
+    elif opens or closes or (rules is CLASSES["GPTNeoX"]):
+        template = ("bos" if opens else None, "eos" if closes else None)
+    else:
+        return
+    before, after = ([_content(t)] if (t := special.get(f"{r}_token")) else [] for r in template)
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        special_tokens=[(name, backend.token_to_id(name)) for name in {*before, *after}],
+    )
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, special: Settings, settings: Settings) -> None:
+    """In transformers' order, which decides the ids of tokens that the vocabulary lacks."""
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = [special.get(f"{role}_token") for role in _ROLES] + list(special.values())
+    named += extra.values() if isinstance(extra, dict) else extra
+    named = [token for token in named if token]
+    names = set(map(_content, named))
+    numbered = settings.get("added_tokens_decoder") or {}
+    listed = [numbered[i] for i in sorted(numbered, key=int)]
+    tokens = [_added(token, token.get("special") or _content(token) in names) for token in listed]
+    known = {t.content for t in (*backend.get_added_tokens_decoder().values(), *tokens)}
+    for token in named:
+        if _content(token) not in known:
+            known.add(_content(token))
+            tokens.append(_added(token, True))
+    backend.add_tokens(tokens)
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool | int)
+
+
+def _content(token: Any) -> str:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _added(token: Any, special: bool) -> AddedToken:
+    fields = token if isinstance(token, dict) else {}
+    flags = {k: fields[k] for k in ("lstrip", "rstrip", "single_word", "normalized") if k in fields}
+    return AddedToken(_content(token), special=bool(special), **flags)
