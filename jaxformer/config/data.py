@@ -1,15 +1,32 @@
 """Where a run's text comes from and how it becomes tokens."""
 
+import dataclasses
 from typing import Annotated, Literal
 
 import pydantic
 
 from jaxformer.config.schema import Count, section
+from jaxformer.errors import InputError
 
 # A path, folder, glob or named data set; for translation, also [source_file, target_file].
 Split = str | tuple[str, str] | None
 # A name in the header, or a position counted from 1.
 Column = Count | str | None
+
+
+@section
+class RecallConfig:
+    """The data set `recall`: the pairs in a row, and how many keys (and values) there are."""
+
+    pairs: Count = 4
+    keys: Count = 128
+
+    def __post_init__(self) -> None:
+        if self.pairs > self.keys:
+            raise InputError(
+                f"data.recall.pairs ({self.pairs}) is more than data.recall.keys ({self.keys}), "
+                "but the keys of a row must differ. Raise data.recall.keys."
+            )
 
 
 @section
@@ -35,3 +52,5 @@ class DataConfig:
     label_column: Column = None
     source_column: Column = None
     target_column: Column = None
+
+    recall: RecallConfig = dataclasses.field(default_factory=RecallConfig)

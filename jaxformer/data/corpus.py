@@ -7,7 +7,8 @@ from typing import Any
 from jaxformer.config import DataConfig
 from jaxformer.data import cache
 from jaxformer.data.data_files import SPLITS, read_splits
-from jaxformer.data.formats import FORMAT_OF_TASK, DataFormat, Split
+from jaxformer.data.datasets import recall
+from jaxformer.data.formats import DOCUMENTS, FORMAT_OF_TASK, DataFormat, Split
 from jaxformer.data.overlap import find_overlap
 from jaxformer.data.splits import SplitText
 from jaxformer.data.tokenizers import vocabulary
@@ -54,6 +55,10 @@ def prepare(
     data_format = FORMAT_OF_TASK[data_format] if isinstance(data_format, str) else data_format
     if config.prefix and not data_format.parallel:
         raise InputError("data.prefix goes before a translator's source. Remove it for this task.")
+    if recall.is_chosen(config) and data_format is DOCUMENTS:
+        tokenizer = tokenizer or recall.make_tokenizer(config.recall.keys)
+        drawn = recall.make_splits(config, tokenizer, length, splits)
+        return Corpus(tokenizer, None, dict(drawn), {n: s.hash for n, s in drawn.items()}, [])
     if tokenizer is None and config.tokenizer not in vocabulary.KINDS:
         tokenizer = _load_tokenizer(config)
     labelled = "label" in data_format.roles

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data import splits
+from jaxformer.data.datasets.recall import Recall
 from jaxformer.data.documents import Documents
 from jaxformer.data.examples import Labelled, Pairs
 from jaxformer.data.readers import records, tables
@@ -23,7 +24,7 @@ from jaxformer.data.tokenizers.tokenizer import Tokenizer
 from jaxformer.data.warnings import ReadWarnings, count, listing
 from jaxformer.errors import InputError
 
-Split = Documents | Labelled | Pairs
+Split = Documents | Labelled | Pairs | Recall
 
 # Validating a translator means decoding, and a few thousand pairs settle its scores.
 MOST_VALID_PAIRS = 3000

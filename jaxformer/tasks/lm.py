@@ -1,5 +1,6 @@
 """Language modelling: predict each next token."""
 
+import functools
 import math
 from collections.abc import Collection
 from typing import Any, ClassVar
@@ -8,6 +9,8 @@ import jax
 import numpy as np
 
 from jaxformer.config import RunConfig
+from jaxformer.data import Corpus
+from jaxformer.data.datasets.recall import Recall
 from jaxformer.models import LanguageModel
 from jaxformer.tasks.losses import token_loss
 from jaxformer.tasks.task import Devices, Loss, Metrics, Task, mode, token_shapes
@@ -23,6 +26,13 @@ class LanguageModelling(Task):
     fixed_batch_shape = True
     metrics: ClassVar = {"bits_per_character": False, "bits_per_byte": False, "loss": False}
     per_token_metrics, text_metrics = ("loss",), ("bits_per_character", "bits_per_byte")
+
+    def __init__(self, config: RunConfig, corpus: Corpus) -> None:
+        super().__init__(config, corpus)
+        # Recall has no text to count bits on, but it has answers that are right or wrong.
+        self._has_answers = any(isinstance(split, Recall) for split in corpus.splits.values())
+        if self._has_answers:
+            self.metrics = {"accuracy": True, "loss": False}  # type: ignore[misc]
 
     @staticmethod
     def build_model(config: RunConfig, num_classes: int) -> LanguageModel:
@@ -54,9 +64,21 @@ class LanguageModelling(Task):
         return token_loss(model, params, hidden, targets, weights, smoothing, train=key is not None)
 
     def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
-        return self._metrics(split, *self.total_loss(params, split, devices))
+        nats, targets = self.total_loss(params, split, devices)
+        if not self._has_answers:
+            return self._metrics(split, nats, targets)
+        count = functools.partial(_right_answers, self.model)
+        return {
+            "loss": nats / targets,
+            "accuracy": float(sum(self.each_batch(count, params, split, devices))) / targets,
+            "examples": self._text(split).examples,
+            "tokens": int(targets),
+        }
 
     def references(self, split: str) -> dict[str, Metrics]:
+        if self._has_answers:
+            pairs = self._text(split).pairs
+            return {"any value of the row": {"accuracy": 1 / pairs, "loss": math.log(pairs)}}
         train, held_out = (self._text(name).ids for name in ("train", split))
         if max(len(train), len(held_out)) > _BIGRAM_TOKENS:
             return {}
@@ -76,6 +98,12 @@ class LanguageModelling(Task):
 
     def _text(self, split: str) -> Any:
         return self.corpus.splits[split]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _right_answers(model: LanguageModel, params: Any, batch: Any) -> jax.Array:
+    logits: Any = model.apply({"params": params}, batch["inputs"])
+    return ((logits.argmax(-1) == batch["targets"]) * batch["weights"]).sum()
 
 
 def bigram_loss(train: np.ndarray, held_out: np.ndarray, vocab_size: int) -> float:

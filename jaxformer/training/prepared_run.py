@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxformer.config import ModelConfig, RunConfig, Settings, from_dict, to_dict
+from jaxformer.config import DataConfig, ModelConfig, RunConfig, Settings, from_dict, to_dict
 from jaxformer.config.files import flatten, merge
 from jaxformer.config.registry import stored_plugin_hashes
 from jaxformer.config.schema import is_set
@@ -103,7 +103,7 @@ def prepare_run(settings: Settings, folder: RunFolder | None = None) -> Prepared
     if parent is not None:
         TASKS[config.task].check_parent(config, TASKS[parent.config.task])
         tokenizer = _inherited_tokenizer(parent, config, settings)
-    elif resumed and resumed.settings()["data"] == to_dict(config.data):
+    elif resumed and from_dict(DataConfig, resumed.settings()["data"]) == config.data:
         # Training or fetching it again might give other tokens.
         tokenizer = resumed.tokenizer()
 

@@ -52,6 +52,7 @@ DATA_SETS = {
         "/banking_data",
     ),
     "python-docs": DataSet(DOCUMENTS, {"train": ("python-docs.txt",)}),
+    "recall": DataSet(DOCUMENTS, {}),  # It has no files: recall.py draws its rows.
     "toy-translation": DataSet(PAIRS, _TOY_FILES),
     "toy-classification": DataSet(LABELLED_TEXTS, _TOY_FILES),
 }
