@@ -78,10 +78,9 @@ def save(
         if not target.holds_run():
             target.create(config, manifest, tokenizer)
         checkpoints = Checkpoints(target.checkpoints, keep=1)
-        checkpoints.save(
-            max(saved_steps(target.checkpoints), default=-1) + 1, {"params": params}, {}
-        )
-        checkpoints.close()
+        step = max(saved_steps(target.checkpoints), default=-1) + 1
+        checkpoints.save(step, {"params": params}, {})
+        checkpoints.verify(step, params)
 
 
 @jax.jit

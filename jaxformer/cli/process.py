@@ -23,11 +23,11 @@ def configure(training: bool) -> None:
     # and once more at the exit, slows every short command.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
-    from jaxformer.data.cache import cache_dir
+    from jaxformer.paths import cache_dir
 
-    # Orbax logs a traceback for each failed write or read, which we report in our own words.
+    # Orbax and gcsfs log a traceback for each failed write or read, which we report ourselves.
     others = logging.StreamHandler()
-    others.addFilter(lambda record: record.name not in ("absl", "asyncio"))
+    others.addFilter(lambda record: record.name not in ("absl", "asyncio", "gcsfs"))
     logging.basicConfig(handlers=[others])
     sys.unraisablehook = _report_unraisable
 

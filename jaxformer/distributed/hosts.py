@@ -1,10 +1,12 @@
 """Several hosts: joining them, and the few things that they must decide together."""
 
 import contextlib
+import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +15,8 @@ from jax.experimental import multihost_utils
 from jaxformer.errors import InputError, RunError
 
 TIMEOUT_SECONDS = 120
+
+_alone = False
 
 
 def join(
@@ -35,7 +39,7 @@ def join(
         signs = pod or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
         if signs if detect is None else detect:
             try:
-                jax.distributed.initialize(initialization_timeout=timeout)
+                _initialize(initialization_timeout=timeout)
             except ValueError as error:
                 raise InputError(
                     f"Found no TPU pod or Slurm job to join ({error}). Give --coordinator, "
@@ -52,7 +56,7 @@ def join(
     if process_id:
         _wait_for(host.strip("[]"), int(port), timeout)
     loopback = host in ("localhost", "[::1]") or host.startswith("127.")
-    jax.distributed.initialize(
+    _initialize(
         coordinator,
         num_processes,
         process_id,
@@ -60,6 +64,12 @@ def join(
         initialization_timeout=timeout,
         coordinator_bind_address=coordinator if loopback else None,
     )
+
+
+def _initialize(*args: Any, **options: Any) -> None:
+    # That service would swallow SIGTERM, and act on it only if asked at every step.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(*args, **options)
 
 
 def _wait_for(host: str, port: int, timeout: int) -> None:
@@ -79,14 +89,43 @@ def _wait_for(host: str, port: int, timeout: int) -> None:
             time.sleep(0.5)
 
 
+def check_joined() -> None:
+    """Raises on one host of a TPU slice that has not joined the others.
+
+    The TPU runtime finds them by itself, but nothing else can reach them.
+    """
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise InputError(
+            f"This machine is one of the {jax.process_count()} hosts of a TPU slice. Run the same "
+            "command on all of them with --distributed. In Python, first call "
+            "jax.distributed.initialize()."
+        )
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Inside, every thread of this process acts as if there were no other host."""
+    global _alone
+    before, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = before
+
+
+def count() -> int:
+    """How many hosts share the present work."""
+    return 1 if _alone else jax.process_count()
+
+
 def is_primary() -> bool:
     """Whether this is the one host that writes logs and results."""
-    return jax.process_index() == 0
+    return _alone or jax.process_index() == 0
 
 
 def gather(values: np.ndarray) -> np.ndarray:
     """[hosts, ...]: every host's `values`. All hosts must call it, so it is also a barrier."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return values[None]
     with jax.set_mesh(None):
         return multihost_utils.process_allgather(values)
@@ -97,13 +136,36 @@ def anywhere(flag: bool) -> bool:
     return bool(gather(np.array(flag)).any())
 
 
+def exchange(value: Any) -> list[Any]:
+    """Every host's JSON value, in the order of the hosts."""
+    text = json.dumps(value).encode()
+    padded = text.ljust(int(gather(np.array(len(text))).max()))
+    return [json.loads(row.tobytes()) for row in gather(np.frombuffer(padded, np.uint8))]
+
+
+def check_same(values: Mapping[str, Any]) -> None:
+    """Raises on every host, with the differences, unless all give the same JSON `values`."""
+    first, *others = exchange(dict(values))
+    for number, other in enumerate(others, 1):
+        if keys := [key for key in first | other if first.get(key) != other.get(key)]:
+            lines = [
+                f"{k}: {first.get(k)} on host 0, {other.get(k)} on host {number}" for k in keys
+            ]
+            raise InputError(
+                "\n  ".join(["The hosts were given different work, so none has begun it:", *lines])
+                + "\nGive every host the same command, data, plug-ins and versions."
+            )
+
+
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """Waits for every host at the end. If one fails inside, all do, instead of waiting for it."""
     try:
         yield
-    except (InputError, RunError, OSError):
+    except Exception as error:
         anywhere(True)
+        exchange([isinstance(error, InputError), str(error)])
         raise
     if anywhere(False):
-        raise RunError("Another host has stopped with an error. Its output gives the cause.")
+        number, (bad_input, text) = next(pair for pair in enumerate(exchange(None)) if pair[1])
+        raise (InputError if bad_input else RunError)(f"Host {number} has stopped: {text}")

@@ -3,6 +3,8 @@
 A checkpoint has the items `params`, `optimizer` (when training can go on from it) and `info`.
 """
 
+import itertools
+import json
 import logging
 import re
 import threading
@@ -15,6 +17,8 @@ from etils import epath
 
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError, RunError
+from jaxformer.paths import as_path, is_bucket
+from jaxformer.runs import files
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -31,6 +35,10 @@ def saved_steps(folder: epath.Path) -> list[int]:
     )
 
 
+class _Damaged(Exception):
+    """A checkpoint's files were read, and are not what was written."""
+
+
 class Checkpoints:
     """A folder of checkpoints, of which the newest `keep` stay. With `keep=None` it is read only.
 
@@ -44,7 +52,8 @@ class Checkpoints:
         background: bool = False,
         also: Sequence[int] = (),
     ) -> None:
-        self.folder, self._keep, self.background, self._also = folder, keep, background, also
+        self.folder = as_path(folder)  # Orbax needs its class; see `LiteralPath`.
+        self._keep, self.background, self._also = keep, background, also
         self._manager: Any = None
 
     def save(self, step: int, trees: dict[str, Any], info: dict[str, Any]) -> None:
@@ -71,54 +80,47 @@ class Checkpoints:
             finally:
                 self._manager = None
 
-    def restore(self, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The trees named in `like`, with its shardings whatever they were saved with, and info."""
-        import orbax.checkpoint as ocp
-
-        items: dict[str, Any] = {name: ocp.args.StandardRestore(t) for name, t in like.items()}
-        with _turn:
-            args = ocp.args.Composite(info=ocp.args.JsonRestore(), **items)
-            restored = self._open().restore(step, args=args)
-        info, trees = dict(restored["info"]), {name: restored[name] for name in like}
-        sums = info.pop("checksums")
-        for name, tree in trees.items():
-            if checksum(tree) != sums[name]:
-                raise ValueError(f"the {name} do not match their checksum")
-        return trees, info
+    def verify(self, step: int, like: Any) -> None:
+        """Closes the folder, and raises unless that step's weights can be read back as written."""
+        self.close()
+        try:
+            self._restore(step, {"params": like})
+        except _Damaged as damage:
+            raise RunError(
+                f"The checkpoint of step {step} in {self.folder} was written, but does not open "
+                f"({damage}). It is now in {self._set_aside(step)}. Check the disk, then run the "
+                "same command again."
+            ) from None
 
     def sound_params(self, step: int, like: Any) -> Any:
         """That step's weights, or None if any host finds them damaged."""
-        found = self._attempt(step, {"params": like})
-        return None if hosts.anywhere(isinstance(found, str)) else found[0]["params"]
-
-    def _attempt(self, step: int, like: dict[str, Any]) -> Any:
-        """What `restore` returns, or the damage in words."""
         try:
-            return self.restore(step, like)
-        except Exception as error:  # Orbax and TensorStore raise many kinds, bare ones too.
-            if not _may_pass(error):
-                return _first_line(error)
-            raise RunError(
-                f"Could not read step {step} in {self.folder}: {_first_line(error)}. The "
-                "checkpoint may well be sound, and is left as it is. Check the memory, the "
-                "permissions and the network, then try again."
-            ) from None
+            return self._restore(step, {"params": like})[0]["params"]
+        except _Damaged:
+            return None
 
     def restore_newest(self, like: dict[str, Any]) -> tuple[int, dict[str, Any], dict[str, Any]]:
-        """The newest checkpoint that can be read. When writing, the damaged ones after it go."""
-        damaged: dict[int, str] = {}
-        for step in reversed(saved_steps(self.folder)):
-            found = self._attempt(step, like)
-            if hosts.anywhere(isinstance(found, str)):
-                damaged[step] = found if isinstance(found, str) else "on another host"
+        """The step, trees and info of the newest checkpoint that is not damaged.
+
+        The trees are those named in `like`, with its shardings whatever they were saved with.
+        When writing, the damaged checkpoints after that one are set aside.
+        """
+        damaged: dict[int, _Damaged] = {}
+        with hosts.together():
+            steps = saved_steps(self.folder)
+        for step in reversed(steps):
+            try:
+                trees, info = self._restore(step, like)
+            except _Damaged as damage:
+                damaged[step] = damage
                 continue
             for bad, cause in damaged.items():
+                moved = f" It is now in {self._set_aside(bad)}." if self._keep else ""
                 logger.warning(
-                    "The checkpoint of step %d is damaged (%s). Using step %d.", bad, cause, step
+                    "The checkpoint of step %d is damaged (%s).%s Using step %d.",
+                    *(bad, cause, moved, step),
                 )
-                if self._keep:  # Orbax would not write that step a second time.
-                    self._write(lambda manager, bad=bad: manager.delete(bad))  # type: ignore[misc]
-            return step, found[0], found[1]
+            return step, trees, info
         if not damaged:
             raise InputError(f"{self.folder} holds no checkpoint yet. Train the run further.")
         step, cause = next(iter(damaged.items()))
@@ -127,25 +129,88 @@ class Checkpoints:
             "a copy, or train again in another folder."
         )
 
+    def _restore(self, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Bytes can also go wrong on their way here, so damage must show in two readings."""
+        try:
+            return self._read_and_check(step, like)
+        except _Damaged:
+            pass  # Leaving the handler frees the arrays of the first reading.
+        return self._read_and_check(step, like)
+
+    def _read_and_check(self, step: int, like: dict[str, Any]) -> tuple[Any, Any]:
+        damage = None
+        with hosts.together():
+            try:
+                trees, info = self._read(step, like)
+            except Exception as error:  # Orbax and TensorStore raise many kinds, bare ones too.
+                if not _proves_damage(error):
+                    raise RunError(
+                        f"Could not read step {step} in {self.folder}: {_first_line(error)}. The "
+                        "checkpoint may well be sound, and is left as it is. Check the memory, "
+                        "the permissions and the network, then try again."
+                    ) from None
+                damage = _first_line(error)
+        if hosts.anywhere(damage is not None):
+            raise _Damaged(next(filter(None, hosts.exchange(damage))))
+        sums = info.pop("checksums")
+        for name, tree in trees.items():
+            if checksum(tree) != sums[name]:
+                raise _Damaged(f"the {name} do not match their checksum")
+        return trees, info
+
+    def _read(self, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """This host's shards. A manager would wait for every host, even for one that has failed."""
+        import orbax.checkpoint as ocp
+
+        folder = self.folder / str(step)
+        info = json.loads((folder / "info" / "metadata").read_bytes())
+        with _turn:
+            handler = ocp.StandardCheckpointHandler(multiprocessing_options=_hosts_taking_part())
+            trees = {
+                name: handler.restore(folder / name, args=ocp.args.StandardRestore(tree))
+                for name, tree in like.items()
+            }
+        return trees, info
+
+    def _set_aside(self, step: int) -> epath.Path:
+        """Moves a damaged step out of the folder, since Orbax would not write it a second time."""
+        name = f"{self.folder.name}-{step}"
+        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+        with hosts.together():
+            target = next(
+                p for n in names if not (p := self.folder.parent / "damaged" / n).exists()
+            )
+        with hosts.together():
+            if hosts.is_primary():
+                files.move(self.folder / str(step), target)
+        return target
+
     def _open(self) -> Any:
         import orbax.checkpoint as ocp
         from orbax.checkpoint.options import AtomicityMode, AtomicityOptions
 
         if self._manager is None:
-            writable, rules = self._keep is not None, ocp.checkpoint_managers
+            rules, taking_part = ocp.checkpoint_managers, _hosts_taking_part()
             options = ocp.CheckpointManagerOptions(
                 preservation_policy=rules.AnyPreservationPolicy(
                     [rules.LatestN(self._keep), rules.CustomSteps(list(self._also))]
                 ),
-                create=writable,
-                cleanup_tmp_directories=writable,
+                cleanup_tmp_directories=True,
                 enable_async_checkpointing=self.background,
+                # Making them in the background relies on every host's equal count of saves.
+                async_options=ocp.AsyncOptions(create_directories_asynchronously=False),
                 # A marker file, not a rename, ends a save: one format for disks and buckets.
                 atomicity_options=AtomicityOptions(mode=AtomicityMode.COMMIT_FILE),
                 lightweight_initialize=True,
                 save_root_metadata=False,
+                multiprocessing_options=taking_part,
             )
-            self._manager = ocp.CheckpointManager(self.folder, options=options)
+            arrays = ocp.StandardCheckpointHandler(multiprocessing_options=taking_part)
+            info = ocp.JsonCheckpointHandler(multiprocessing_options=taking_part)
+            handlers = {"params": arrays, "optimizer": arrays, "info": info}
+            self._manager = ocp.CheckpointManager(
+                self.folder, options=options, item_handlers=handlers
+            )
         return self._manager
 
     def _write(self, action: Callable[[Any], T]) -> T:
@@ -153,12 +218,27 @@ class Checkpoints:
             with _turn, jax.set_mesh(None):
                 return action(self._open())
         except Exception as error:  # As above; TensorStore reports a full disk as a ValueError.
-            steps = saved_steps(self.folder)
-            kept = f"Step {steps[-1]} is intact" if steps else "There is no earlier one"
+            try:
+                steps = saved_steps(self.folder)
+                kept = f"Step {steps[-1]} is intact" if steps else "There is no earlier one"
+            except OSError:
+                kept = "Earlier ones are intact"
+            advice = "If the disk is full, free some space"
+            if is_bucket(self.folder):
+                advice = "Check the network and the permissions"
             raise RunError(
                 f"Could not write a checkpoint in {self.folder}: {_first_line(error)}. {kept}. "
-                "If the disk is full, free some space; then run the same command again."
+                f"{advice}; then run the same command again."
             ) from None
+
+
+def _hosts_taking_part() -> Any:
+    from orbax.checkpoint.options import MultiprocessingOptions
+
+    if hosts.count() == jax.process_count():
+        return MultiprocessingOptions()
+    me = jax.process_index()
+    return MultiprocessingOptions(me, {me}, f"host{me}")
 
 
 def checksum(tree: Any) -> int:
@@ -178,14 +258,14 @@ def by_path(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in leaves}
 
 
-def _may_pass(error: BaseException | None) -> bool:
-    """Whether the cause lies outside the checkpoint, which must then not be taken for damaged."""
+def _proves_damage(error: BaseException | None) -> bool:
+    """Whether a file is missing or does not decode. Any other failure may pass."""
     if error is None:
         return False
-    kinds = (MemoryError, PermissionError, TimeoutError, ConnectionError)
-    codes = "RESOURCE_EXHAUSTED|UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|DEADLINE_EXCEEDED"
-    passing = isinstance(error, kinds) or re.search(f"{codes}|Input/output error", str(error))
-    return bool(passing) or _may_pass(error.__cause__)
+    kinds = (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError)
+    # TensorStore's message opens with its status. A server's failures have other ones.
+    status = re.match("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE", str(error))
+    return isinstance(error, kinds) or bool(status) or _proves_damage(error.__cause__)
 
 
 def _first_line(error: BaseException) -> str:

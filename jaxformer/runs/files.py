@@ -6,6 +6,8 @@ import json
 import logging
 import math
 import os
+import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,30 +16,21 @@ import filelock
 from etils import epath
 
 from jaxformer.errors import InputError, RunError
+from jaxformer.paths import as_path as as_path
+from jaxformer.paths import gcs, is_bucket
 
 logger = logging.getLogger(__name__)
 
 LOCK = ".lock"
-_PARTIAL = ".partial"
+PARTIAL = ".partial"
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.EPERM, errno.EXDEV)
-
-
-def as_path(path: str | os.PathLike[str]) -> epath.Path:
-    """An absolute local path, or a bucket's address as it stands."""
-    text = os.fspath(path)
-    return epath.Path(text if is_bucket(text) else Path(text).expanduser().resolve())
-
-
-def is_bucket(path: str | os.PathLike[str]) -> bool:
-    """Whether the path is an address such as gs://bucket/run."""
-    return "://" in os.fspath(path)
 
 
 def check_vacant(folder: epath.Path) -> None:
     """Raises unless there is nothing at this path but, at most, what a killed start leaves."""
     if not folder.exists():
         return
-    ours = (LOCK, _PARTIAL, ".DS_Store", "lost+found")
+    ours = (LOCK, PARTIAL, ".DS_Store", "lost+found")
     if not (folder.is_dir() and all(path.name.endswith(ours) for path in folder.iterdir())):
         raise InputError(
             f"{folder} already holds other files, and nothing was changed. "
@@ -51,9 +44,12 @@ def writing(path: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        cause = f"{error.strerror or error}. Free some space or fix the permissions, then run the "
+        cause += "same command again."
+        if is_bucket(str(path)):  # Its errors come with their own advice.
+            cause = f"{error.strerror}. Check its name." if error.strerror else str(error)
         raise RunError(
-            f"Could not write {path}: {error.strerror or error}. Free some space or fix the "
-            "permissions, then run the same command again. What was saved before is intact."
+            f"Could not write {path}: {cause} What was saved before is intact."
         ) from None
 
 
@@ -62,7 +58,7 @@ def write(path: epath.Path, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
     with writing(path):
         if not is_bucket(path):
-            partial = Path(f"{path}{_PARTIAL}")
+            partial = Path(f"{path}.{secrets.token_hex(4)}{PARTIAL}")  # Writers may be several.
             try:
                 with partial.open("wb") as file:
                     file.write(data)
@@ -76,6 +72,16 @@ def write(path: epath.Path, content: str | bytes) -> None:
             finally:
                 partial.unlink(missing_ok=True)
         path.write_bytes(data)  # A bucket, mounted or not, shows an object only once it is whole.
+
+
+def move(source: epath.Path, target: epath.Path) -> None:
+    """Moves a folder, by copying it where it cannot be renamed."""
+    with writing(target):
+        if is_bucket(source):
+            gcs.move(source, target)
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(os.fspath(source), os.fspath(target))
 
 
 def finite(value: Any) -> Any:
@@ -103,16 +109,20 @@ def read_json(path: epath.Path) -> Any:
 
 
 @contextlib.contextmanager
-def exclusive(folder: epath.Path) -> Iterator[None]:
-    """Creates the folder and keeps other processes out. The lock dies with its process."""
+def exclusive(folder: epath.Path, wait: float = 0) -> Iterator[None]:
+    """Creates the folder and keeps other processes out. The lock dies with its process.
+
+    wait: the seconds to wait for another process to let go. A bucket is not locked.
+    """
+    if is_bucket(folder):
+        yield
+        return
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         try:
-            if is_bucket(folder):
-                raise NotImplementedError
             # Not the soft lock that filelock would fall back on: a kill leaves that one behind.
-            lock = filelock.FileLock(os.fspath(folder / LOCK), timeout=0, fallback_to_soft=False)
+            lock = filelock.FileLock(os.fspath(folder / LOCK), timeout=wait, fallback_to_soft=False)
             stack.enter_context(lock)
         except filelock.Timeout:
             raise InputError(

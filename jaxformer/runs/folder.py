@@ -108,7 +108,9 @@ class RunFolder:
         marker = self.path / "config.yaml"
         # A start that was killed leaves our own config.yaml, and has trained nothing.
         begun = marker.exists() and marker.read_bytes().startswith(_HEADER.encode())
-        if begun and {p.name.removesuffix(".partial") for p in self.path.iterdir()} <= _SET_UP:
+        if begun and all(
+            p.name in _SET_UP or p.suffix == files.PARTIAL for p in self.path.iterdir()
+        ):
             return
         files.check_vacant(self.path)
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from jaxformer.errors import RunError
+from jaxformer.paths import is_bucket
 from jaxformer.runs import files, tensorboard
 
 logger = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ class MetricsLog:
     def __init__(self, folder: epath.Path, step: int) -> None:
         self._folder = folder
         self.rows = [row for row in read_rows(folder) if row["step"] <= step]
-        self._appends = not files.is_bucket(folder)
+        self._appends = not is_bucket(folder)
         self._events = [tensorboard.header(), *map(_event, self.rows)]
         with files.writing(folder):
             (folder / "tensorboard").mkdir(exist_ok=True)
@@ -56,12 +58,12 @@ class MetricsLog:
             except NotImplementedError:
                 self._appends = False
         if not self._appends and time.monotonic() > self._written + _UPLOAD_SECONDS:
-            self._rewrite()
+            self._upload()
 
     def flush(self) -> None:
         """Makes every row durable. Call it before a checkpoint, which vouches for them."""
         if not self._appends:
-            self._rewrite()
+            self._upload()
             return
         # In place, so that `tail -f` and TensorBoard keep following the files.
         path = self._folder / "metrics.jsonl"
@@ -76,6 +78,14 @@ class MetricsLog:
             if error.errno in files.UNSUPPORTED:  # A mounted bucket.
                 raise NotImplementedError from None
             raise
+
+    def _upload(self) -> None:
+        """Each upload holds every row, so the next makes up for one that fails."""
+        try:
+            self._rewrite()
+        except RunError as error:
+            self._written = time.monotonic()
+            logger.warning("The stored log is behind, and the run goes on. %s", error)
 
     def _rewrite(self) -> None:
         files.write(self._folder / "metrics.jsonl", b"".join(map(_line, self.rows)))

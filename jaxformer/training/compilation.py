@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from jaxformer.distributed import cpu
+from jaxformer.distributed import cpu, hosts
 from jaxformer.tasks import Task
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.prepared_run import PreparedRun
@@ -26,7 +26,7 @@ def ahead(compiled: CompiledStep, run: PreparedRun, steps: int) -> Iterator[None
     threads = min(len(forms), cpu.cores() // _CORES_FOR_A_COMPILATION)
     worthwhile = len(forms) == 1 or (threads > 1 and steps >= _STEPS_TO_MEET_EVERY_SHAPE)
     # Hosts tune a GPU's kernels together, and so must compile in one order.
-    if not (worthwhile and threads and steps) or jax.process_count() > 1:
+    if not (worthwhile and threads and steps) or hosts.count() > 1:
         yield
         return
     pool = ThreadPoolExecutor(threads)

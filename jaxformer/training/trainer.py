@@ -116,9 +116,17 @@ class Trainer:
         splits: list[str] = [name for name in ("valid", "test") if name in task.corpus.splits]
         scores = {name: task.evaluate(params, name, self.compiled.sharder) for name in splits}
         if all(math.isfinite(score["loss"] or 0) for score in scores.values()):
+            self._verify_weights()
             self._conclude("finished", self.step, scores)
         else:
             self._conclude("diverged", self.step, {})
+
+    def _verify_weights(self) -> None:
+        """Reads the stored model back, so that a run that cannot be loaded never succeeds."""
+        like = self.compiled.abstract_state.params
+        self.checkpoints.verify(self.step, like)
+        if self.run.config.train.average_checkpoints > 1:
+            Checkpoints(self.folder.average).verify(self.step, like)
 
     def _read_steps(self, leave: int) -> None:
         """Waits for all but the latest `leave` steps, logs them, and runs their hooks."""
@@ -215,7 +223,7 @@ def _step(trainers: Sequence[Trainer], met: set[Any]) -> None:
 
 
 def _told_to_stop(stop: threading.Event, trainer: Trainer) -> bool:
-    if jax.process_count() == 1:
+    if hosts.count() == 1:
         return stop.is_set()
     # One host's signal must stop them all at the same step. Asking makes them wait, so ask seldom.
     return trainer.step % trainer.run.config.train.log_every == 0 and hosts.anywhere(stop.is_set())

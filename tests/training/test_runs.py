@@ -150,7 +150,7 @@ def test_a_passing_failure_to_read_deletes_nothing(tiny, copy, monkeypatch, cont
         raise ValueError("UNAVAILABLE: the server is busy")
 
     before = contents(copy)
-    monkeypatch.setattr(Checkpoints, "restore", unavailable)
+    monkeypatch.setattr(Checkpoints, "_read", unavailable)
     with pytest.raises(jf.RunError, match="left as it is"):
         jf.train(tiny(), out=copy)
     assert contents(copy) == before
