@@ -258,16 +258,19 @@ def by_path(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator=":"): leaf for path, leaf in leaves}
 
 
-def _proves_damage(error: BaseException | None) -> bool:
+def _proves_damage(error: BaseException) -> bool:
     """Whether a file is missing or does not decode. Any other failure may pass."""
-    if error is None:
-        return False
-    kinds = (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError)
+    if isinstance(error, FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError):
+        return True
     # TensorStore's message opens with its status. A server's failures have other ones.
-    status = re.match("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE", str(error))
-    return isinstance(error, kinds) or bool(status) or _proves_damage(error.__cause__)
+    undecodable = "(FAILED_PRECONDITION|INVALID_ARGUMENT).*(Zstd-compressed|ZSTD_decompress)"
+    if re.match(f"DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|{undecodable}", str(error)):
+        return True
+    return error.__cause__ is not None and _proves_damage(error.__cause__)
 
 
 def _first_line(error: BaseException) -> str:
+    if type(error) is Exception and error.__cause__:  # Orbax's wrapper only names the array.
+        error = error.__cause__
     text = str(error).strip().split("\n")[0].split(" [source locations")[0]
-    return text[:300].rstrip(".") or type(error).__name__
+    return text[:400].rstrip(".") or type(error).__name__
