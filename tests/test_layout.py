@@ -6,7 +6,10 @@ from pathlib import Path
 import jaxformer as jf
 
 PACKAGE = Path(jf.__file__).parent
-LAYERS = "errors config nn models decoding data hub analysis reports tasks training studies api cli"
+LAYERS = (
+    "errors config nn models decoding data hub analysis reports tasks distributed runs training "
+    "planning studies api launch cli"
+)
 
 
 def imported_layers(path):

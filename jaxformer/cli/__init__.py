@@ -20,6 +20,7 @@ COMMANDS = (
     "check",
     "describe",
     "plan",
+    "launch",
     "export",
 )
 
