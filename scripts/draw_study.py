@@ -29,6 +29,11 @@ if __name__ == "__main__":
     parser.add_argument("--steps", action="store_true", help=print_steps.__doc__)
     options = parser.parse_args()
     results = json.loads(options.results.read_bytes())
+    for row in results["variants"]:  # The first release did not store these.
+        row |= {"against": results["variants"][0]["name"], "seeds": results["seeds"]} | row
+        row |= {"differences": [], "standard_deviation": None} | row
+        row |= {"warnings": [], "skipped_steps": 0} | row
+    results.setdefault("effects", [])
     options.png.write_bytes(png_bytes(forest_plot(results)))
     if options.steps:
         print_steps(results)

@@ -19,15 +19,9 @@ SETTINGS = {"char-64": MORE, "char-512": LONG, "bpe-64": BPE, "bpe-512": BPE | L
 MULTIPLES = (2, 3, 4)
 
 
-def runs_of(folder: Path, study: dict[str, Any], variant: dict[str, Any]) -> list[Path]:
-    """The variant's run for each seed, at the rate that the study chose."""
-    from jaxformer.config.study import read_study
-    from jaxformer.studies.expansion import expand
-
-    _, base, changes = read_study(folder / "study.yaml")
-    (found,) = expand(base, {variant["name"]: changes[variant["name"]]})
-    jobs = [found.job.varied(seed, variant["learning_rate"]) for seed in study["seeds"]]
-    return [folder / found.run_path(job) for job in jobs]
+def runs_of(folder: Path, variant: dict[str, Any]) -> list[Path]:
+    """The variant's run for each seed, at the learning rate that the study chose."""
+    return [folder / path for path in variant["runs"]]
 
 
 def past_training_length(runs: list[Path], trained: list[float]) -> dict[int, list[float]]:
@@ -68,10 +62,10 @@ def run_setting(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     finished = {v["name"]: v for v in study["variants"] if v["mean"] is not None}
     if "no-positions" not in finished:
         raise SystemExit(f"no-positions diverged in {folder}. Lower optimizer.learning_rate.")
-    found = {"study": study, "probes": probe_runs(runs_of(folder, study, finished["no-positions"]))}
+    found = {"study": study, "probes": probe_runs(runs_of(folder, finished["no-positions"]))}
     if overrides.items() >= MORE.items():
         found["lengths"] = {
-            name: past_training_length(runs_of(folder, study, variant), variant["values"])
+            name: past_training_length(runs_of(folder, variant), variant["values"])
             for name, variant in finished.items()
             if name != "learned"  # Its table has no rows past the training length.
         }

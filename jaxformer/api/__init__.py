@@ -2,7 +2,7 @@
 
 from jaxformer.api.evaluation import evaluate
 from jaxformer.api.resolve import architecture, is_config
-from jaxformer.api.running import ablate, train
+from jaxformer.api.running import ablate, report, train
 from jaxformer.api.storage import load, save
 
-__all__ = ["ablate", "architecture", "evaluate", "is_config", "load", "save", "train"]
+__all__ = ["ablate", "architecture", "evaluate", "is_config", "load", "report", "save", "train"]

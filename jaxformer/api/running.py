@@ -1,4 +1,4 @@
-"""`train` and `ablate`."""
+"""`train`, `ablate` and `report`."""
 
 import contextlib
 import logging
@@ -97,7 +97,20 @@ def ablate(
     from jaxformer.studies.study import run_study  # With SciPy, which a single run does not need.
 
     folder = default_folder(study, "study")
-    return run_study(folder.name, *settings, folder if out is None else out, progress)
+    return run_study(folder.name, settings, folder if out is None else out, progress)
+
+
+def report(
+    folder: Folder, *, baseline: str | None = None, out: Folder | None = None
+) -> dict[str, Any]:
+    """Draws a study's reports from its stored runs, and returns the content of results.json.
+
+    It trains nothing, and needs neither the plug-ins nor the data. The study need not have ended.
+    baseline: set every variant against this one. out: where to write, by default within `folder`.
+    """
+    from jaxformer.studies.redraw import redraw
+
+    return redraw(folder, baseline, out)[0]
 
 
 def default_folder(source: Any, unnamed: str) -> Path:

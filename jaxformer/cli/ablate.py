@@ -50,4 +50,5 @@ def command(
         print_json(results)
     elif reports:
         console().print(study_table(results))
-        print(f"Report: {printable(os.path.join(out, 'report.html'))}", file=sys.stderr)
+        folder = out if results["folder"] == "." else os.path.join(out, results["folder"])
+        print(f"Report: {printable(os.path.join(folder, 'report.html'))}", file=sys.stderr)

@@ -29,16 +29,22 @@ _TEXT_KEYS = ("data.prefix", "data.delimiter", "data.encoding", "data.tokenizer"
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-3 as a number, and refuses a repeated key instead of keeping the last."""
+    """Reads 1e-3 as a number, and names as text. Refuses a repeated key instead of merging."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     problem = f"the key {key.value!r} appears twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
+                # YAML would read the names 1.10 as 1.1, 010 as 8 and `no` as false.
+                if not key.tag.endswith(":merge"):
+                    key.tag = self.DEFAULT_SCALAR_TAG
+                names_another = key.value.rpartition(".")[2] == "against"
+                if names_another and isinstance(value, yaml.ScalarNode) and value.value != "null":
+                    value.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
 
@@ -133,7 +139,7 @@ def parse_overrides(overrides: Overrides) -> Settings:
 
 def _parse_value(key: str, text: str) -> Any:
     is_path = key in [f"data.{split}" for split in _SPLITS] and not text.startswith("[")
-    if (key in _TEXT_KEYS or is_path) and text != "null":
+    if (key in _TEXT_KEYS or is_path or key.endswith(".against")) and text != "null":
         return text
     if key.startswith("data.") and text.startswith("[") and not re.search("[\"']", text):
         return [part.strip() for part in text.strip("[]").split(",")]  # Globs are not YAML.

@@ -1,5 +1,7 @@
 """A study: one base run, its variants, and the seeds and rates to try them with."""
 
+import dataclasses
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,43 +20,91 @@ from jaxformer.config.files import (
     read_settings,
 )
 from jaxformer.config.run import RunConfig
-from jaxformer.config.schema import Count, Positive, Seed, all_keys, from_dict, section
+from jaxformer.config.schema import Count, Positive, Seed, all_keys, from_dict, section, to_dict
+from jaxformer.config.variants import Grid, Variants, grid_cells, read_variants
 from jaxformer.errors import InputError, suggest
+
+logger = logging.getLogger(__name__)
 
 # Rates are chosen on a seed of their own, so that the choice cannot flatter a verdict.
 TUNING_SEED = 999_999
+_MOST_SEEDS = 1000
+_MOST_AUTOMATIC_SEEDS = 200
 
 
 @section
 class StudyConfig:
-    """What a study file says besides `base` and `variants`."""
+    """What a study file says besides `base`, `variants` and `grid`."""
 
-    seeds: Count | tuple[Seed, ...] = 3
+    seeds: Count | tuple[Seed, ...] | Literal["auto"] = 3
+    max_seeds: Count | None = None
     margin: Positive | None = None
     learning_rates: tuple[Positive, ...] | None = None
     metric: str | None = None
     split: Literal["valid", "test"] = "valid"
     batch_seeds: bool | None = None
+    keep_weights: bool = True
 
     def __post_init__(self) -> None:
         for key in ("seeds", "learning_rates"):
             values = getattr(self, key)
             if isinstance(values, tuple) and (not values or len(set(values)) < len(values)):
                 raise InputError(f"{key} is {list(values)}. List at least one, and each only once.")
+        count = len(self.seeds) if isinstance(self.seeds, tuple) else self.seeds
+        if isinstance(count, int) and count > _MOST_SEEDS:
+            raise InputError(
+                f"seeds asks for {count:,} seeds, and the limit is {_MOST_SEEDS:,}. It is a count; "
+                "to name the seeds themselves, list them, as in seeds=[41,42,43]."
+            )
+        if self.max_seeds is not None and not 3 <= self.max_seeds <= _MOST_AUTOMATIC_SEEDS:
+            raise InputError(
+                f"max_seeds is {self.max_seeds:,}. Set it between 3 and {_MOST_AUTOMATIC_SEEDS}."
+            )
+
+    @property
+    def seed_limit(self) -> int | None:
+        """The most seeds that `seeds: auto` may spend on a variant. None if the seeds are fixed."""
+        return (self.max_seeds or 20) if self.seeds == "auto" else None
 
     def seed_list(self, first: int) -> list[int]:
-        """The seeds of the verdict. A count starts from the base run's seed."""
-        count = self.seeds
+        """Every seed that a verdict may use. A count starts from the base run's seed."""
+        count: Any = self.seed_limit or self.seeds
         seeds = list(range(first, first + count) if isinstance(count, int) else count)
         if TUNING_SEED in seeds:
             raise InputError(f"The seed {TUNING_SEED} is kept for choosing rates. Use another.")
         return seeds
 
 
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """A study as it was asked for.
+
+    variants: each one's dotted changes to `base`, the baseline first. A grid's cells are here too.
+    against: the control of each variant that names one.
+    """
+
+    config: StudyConfig
+    base: Settings
+    variants: dict[str, Settings]
+    against: dict[str, str]
+    grid: Grid
+
+    def settings(self) -> Settings:
+        """The study as a file that `read_study` reads back."""
+        values = to_dict(self.config) | {"base": self.base}
+        controls = {name: {"against": control} for name, control in self.against.items()}
+        if not self.grid:
+            variants = {name: v | controls.get(name, {}) for name, v in self.variants.items()}
+            return values | {"variants": variants}
+        left_out = [name for name in grid_cells(self.grid) if name not in self.variants]
+        values |= {"grid": self.grid} | ({"variants": controls} if controls else {})
+        return values | {f"variants.{name}": None for name in left_out}
+
+
 def read_study(
     source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()
-) -> tuple[StudyConfig, Settings, dict[str, Settings]]:
-    """A study's own settings, its base run's settings, and each variant's dotted changes.
+) -> Study:
+    """The study in a preset, file or mapping, under `overrides`.
 
     In the file and in `overrides` alike, a key that is not the study's own changes the base.
     """
@@ -66,44 +116,43 @@ def read_study(
         path = find_file(source, "studies").resolve()
         values, near = parse_yaml(path.read_bytes(), path), path.parent
     changes = parse_overrides(overrides)
-    variants = _variants(values.pop("variants", None), near)
-    base = read_settings(changes.pop("base", values.pop("base", {})), near=near)
+    listed = values.pop("variants", None)
+    base = _read_base(changes.pop("base", values.pop("base", {})), near)
 
     own, own_keys = {}, all_keys(StudyConfig)
-    known = {*own_keys, "base", "variants", *(key.split(".")[0] for key in all_keys(RunConfig))}
+    edits: Settings = {}
+    known = {*own_keys, "base", "variants", "grid"}
+    known |= {key.split(".")[0] for key in all_keys(RunConfig)}
     for layer in (beside(flatten(values), near), changes):
         for key in list(layer):
-            head, _, rest = key.partition(".")
+            head = key.partition(".")[0]
             if head not in known and not any(k.endswith(f".{key}") for k in all_keys(RunConfig)):
                 raise InputError(f"Unknown key {key!r}. {suggest(head, known)}")
             if key in own_keys:
                 own[key] = layer.pop(key)
-            elif head == "variants":
-                name, _, setting = rest.partition(".")
-                if not setting:
-                    raise InputError("Add a variant as in variants.two-heads.model.heads=2.")
-                variants.setdefault(name, {})[setting] = layer.pop(key)
+            elif head in ("variants", "grid"):
+                edits[key] = layer.pop(key)
         base = merge(base, layer)
 
-    study = from_dict(StudyConfig, own)
-    if not variants:
-        raise InputError("A study needs `variants:`, of which the first is the baseline.")
-    shared = {"task", "seed", *(["optimizer.learning_rate"] if study.learning_rates else [])}
-    for name, variant in variants.items():
-        for key in shared & variant.keys():
+    config, found = from_dict(StudyConfig, own), read_variants(listed, edits, near)
+    if config.max_seeds and config.seeds != "auto":
+        logger.warning("max_seeds has no effect without seeds=auto.")
+    _check_shared(config, found)
+    return Study(config, base, found.changes, found.against, found.grid)
+
+
+def _read_base(source: Any, near: Path) -> Settings:
+    if source == "" or not isinstance(source, str | os.PathLike | Mapping | RunConfig):
+        given = "is empty" if source in (None, "") else f"is {source!r}"
+        raise InputError(
+            f"`base` {given}. Name one preset or YAML file, as in `base: lm-tiny`, or put the "
+            "run's settings under it."
+        )
+    return read_settings(source, near=near)
+
+
+def _check_shared(config: StudyConfig, variants: Variants) -> None:
+    shared = {"task", "seed", *(["optimizer.learning_rate"] if config.learning_rates else [])}
+    for name, changes in variants.changes.items():
+        for key in shared & changes.keys():
             raise InputError(f"The variant {name!r} sets {key}, which the study sets for all.")
-    return study, base, variants
-
-
-def _variants(given: Any, near: Path) -> dict[str, Settings]:
-    example = "as in `one-head: {model.heads: 1}`"
-    if not isinstance(given or {}, Mapping):
-        raise InputError(f"`variants` maps each name to its changes, {example}.")
-    variants = {}
-    for name, changes in (given or {}).items():
-        if name is None or isinstance(name, bool):
-            raise InputError(f"YAML read a variant's name as {name}. Put the name in quotes.")
-        if not isinstance(changes or {}, Mapping):
-            raise InputError(f"The variant {name!r} must map keys to values, {example}.")
-        variants[str(name)] = beside(flatten(changes or {}), near)
-    return variants

@@ -1,4 +1,4 @@
-"""A study's two figures. Each adds a close-up, since one ruined variant can flatten the rest."""
+"""A study's figures. Each adds a close-up, since one ruined variant can flatten the rest."""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -17,8 +17,22 @@ _COLOURS = {
 }
 
 
+def figures(results: Results) -> dict[str, Figure]:
+    """The figures that these results have something to show in, by name."""
+    variants, found = results["variants"], {}
+    if any(variant["difference"] is not None for variant in variants):
+        found["differences"] = forest_plot(results)
+    if any(value is not None for variant in variants for value in variant["values"]):
+        found["scores"] = seed_scores(results)
+    if any(len(variant["valid_curve"]["steps"]) > 1 for variant in variants):
+        found["validation-loss"] = loss_curves(results, "valid_curve")
+    if any(variant["curve"]["steps"] for variant in variants):
+        found["training-loss"] = loss_curves(results)
+    return found
+
+
 def forest_plot(results: Results) -> Figure:
-    """Each variant's difference from the baseline, with its interval and the margin."""
+    """Each variant's difference from its control, with each seed's, the interval and the margin."""
     baseline, *variants = results["variants"]
     rows = study_text.rows(results)[1:]
     margin = results["margin"] or 0.0
@@ -30,7 +44,12 @@ def forest_plot(results: Results) -> Figure:
     if len(near) < len(measured):
         views = {"All variants": measured, "Close-up": near}
 
-    names = [style.wrap(row.name) for row in rows]
+    control = "each row's control" if study_text.has_controls(results) else baseline["name"]
+    names = [
+        style.wrap(row.name)
+        + ("" if row.against == control else "\n" + style.wrap(f"vs {row.against}"))
+        for row in rows
+    ]
     lines = max([2, *(name.count("\n") + 1 for name in names)])
     figure = style.new_figure(10, 1.3 + 0.23 * lines * max(len(rows), 1))
     ratios = [1, 2.4][: len(views)]
@@ -54,13 +73,13 @@ def forest_plot(results: Results) -> Figure:
         panels[-1].annotate(verdict, (1, position), (10, 2), color=colour, weight="bold", **look)
         panels[-1].annotate(numbers, (1, position), (10, -9), color=style.MUTED, **look)
 
-    key = "Bars: 95% intervals, unadjusted, over seeds only."
+    key = "Small dots: single seeds. Bars: 95% intervals, unadjusted, over seeds only."
     if not any(variant["interval"] for variant in variants):
         key = "These runs give no intervals."
     if margin:
         key += f" Band: the margin, ±{margin:g}."
     figure.supxlabel(
-        f"Difference in {study_text.metric_name(results)} from {baseline['name']} "
+        f"Difference in {study_text.metric_name(results)} from {control} "
         f"({study_text.direction(results)})\n{key}",
         color=style.MUTED,
         fontsize=9.5,
@@ -70,18 +89,59 @@ def forest_plot(results: Results) -> Figure:
     return figure
 
 
-def loss_curves(results: Results) -> Figure:
-    """Training loss: the mean over seeds, shaded from the lowest seed to the highest."""
+def seed_scores(results: Results) -> Figure:
+    """Each seed's score, with each variant's mean and standard deviation."""
     variants = results["variants"]
+    scores = [[value for value in variant["values"] if value is not None] for variant in variants]
+    scored = [own for own in scores if own]
+    best = (max if results["higher_is_better"] else min)(value for own in scored for value in own)
+    reaches = [max(abs(value - best) for value in own) for own in scored]
+    limit = _close_up_limit(reaches, 4 * sorted(reaches)[(len(reaches) - 1) // 2])
+    near = [own for own, reach in zip(scored, reaches, strict=True) if reach <= limit]
+    views = {"All variants": scored, "Close-up": near} if near != scored else {"": scored}
+
+    names = [style.wrap(_label(variant)) for variant in variants]
+    lines = max(1.6, *(name.count("\n") + 1 for name in names))
+    figure = style.new_figure(10, 1.3 + 0.2 * lines * len(variants))
+    panels = figure.subplots(1, len(views), width_ratios=[1, 2.4][: len(views)], squeeze=False)[0]
+    for axes, (title, shown) in zip(panels, views.items(), strict=True):
+        style.style_axes(axes, title=title)
+        low, high = min(map(min, shown)), max(map(max, shown))
+        _draw_rows(axes, len(variants), *_padded(low - (high - low) / 20, high + (high - low) / 20))
+        axes.xaxis.set_major_locator(MaxNLocator(9 if axes is panels[-1] else 4))
+        for position, (variant, own) in enumerate(zip(variants, scores, strict=True)):
+            colour = _COLOURS.get(variant["verdict"], style.INK)
+            _draw_seeds(axes, own, position, colour)
+            if variant["mean"] is not None:
+                deviation = variant["standard_deviation"]
+                axes.errorbar(variant["mean"], position, xerr=deviation, fmt="o", color=colour)
+    panels[0].set_yticks(range(len(names)), names, color=style.INK, fontsize=10, **style.LITERAL)
+    name = study_text.metric_name(results)
+    figure.supxlabel(
+        f"{name[0].upper()}{name[1:]} ({study_text.direction(results)})\n"
+        "Small dots: single seeds. Bars: one standard deviation on each side of the mean.",
+        color=style.MUTED,
+        fontsize=9.5,
+        linespacing=1.5,
+    )
+    return figure
+
+
+def loss_curves(results: Results, key: str = "curve") -> Figure:
+    """Each variant's `curve` or `valid_curve`, shaded from the lowest seed to the highest."""
+    variants = [variant | {"curve": variant[key]} for variant in results["variants"]]
+    loss = "Training loss (nats)" if key == "curve" else "Validation loss (nats)"
+    if key == "valid_curve" and not results["base"]["train"]["eval_every"]:
+        loss = "Validation loss on a sample (nats)"
     figure = style.new_figure(10, max(3.9, 0.25 * len(variants)))
     whole, late = figure.subplots(1, 2)
-    style.style_axes(whole, title="Whole run", x="Step", y="Training loss (nats)")
+    style.style_axes(whole, title="Whole run", x="Step", y=loss)
     style.style_axes(late, title="Close-up of the second half", x="Step")
     handles, labels, tails = [], [], []
     for index, variant in enumerate(variants):
         curve = variant["curve"]
         look = style.line_style(index - 1) if index else {"color": style.INK, "zorder": 3}
-        tail = {key: values[len(values) // 2 :] for key, values in curve.items()}
+        tail = {name: values[len(values) // 2 :] for name, values in curve.items()}
         for axes, part in ((late, tail), (whole, curve)):
             steps = part["steps"]
             marker = "o" if len(steps) == 1 else ""
@@ -92,7 +152,7 @@ def loss_curves(results: Results) -> Figure:
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         diverged = variant["verdict"] == "diverged"
         handles.append(line)
-        labels.append(variant["name"] + (" (diverged)" if diverged else ""))
+        labels.append(_label(variant))
         if tail["steps"] and not diverged:
             tails.append(tail)
     style.add_legend(figure, handles, labels)
@@ -119,18 +179,15 @@ def _draw_differences(
     """Draws every variant on an axis scaled to `shown`. Those beyond it become arrows."""
     ends = [-margin, margin, *(end for variant in shown for end in _bounds(variant))]
     left, right = _padded(min(ends), max(ends))
-    axes.set(xlim=(left, right), ylim=(max(len(variants), 1) - 0.5, -0.5), yticks=[])
-    axes.grid(False, axis="y")
-    axes.spines["left"].set_visible(False)
-    axes.tick_params(axis="y", length=0)
+    _draw_rows(axes, len(variants), left, right)
     axes.axvline(0, color=style.INK, linewidth=0.9)
     if margin:
         axes.axvspan(-margin, margin, color=_COLOURS["equivalent"], alpha=0.12, linewidth=0)
     for position, variant in enumerate(variants):
-        axes.axhline(position, color=style.GRID, linewidth=0.8, zorder=0)
         difference, colour = variant["difference"], _COLOURS[variant["verdict"]]
         if difference is None:
             continue
+        _draw_seeds(axes, variant["differences"], position, colour)
         if variant["interval"]:
             axes.plot(variant["interval"], [position] * 2, "|-", color=colour, linewidth=2)
         axes.plot(
@@ -139,13 +196,32 @@ def _draw_differences(
             marker="<" if difference < left else ">" if difference > right else "o",
             markersize=6,
             color=colour,
-            markerfacecolor="white" if variant["failed_checks"] else colour,
+            markerfacecolor="white" if study_text.warning(variant) else colour,
             clip_on=False,
         )
 
 
+def _draw_rows(axes: Axes, count: int, left: float, right: float) -> None:
+    axes.set(xlim=(left, right), ylim=(max(count, 1) - 0.5, -0.5), yticks=[])
+    axes.grid(False, axis="y")
+    axes.spines["left"].set_visible(False)
+    axes.tick_params(axis="y", length=0)
+    for position in range(count):
+        axes.axhline(position, color=style.GRID, linewidth=0.8, zorder=0)
+
+
+def _draw_seeds(axes: Axes, values: list[float], position: int, colour: str) -> None:
+    """Just below the row's line, where the bar cannot hide them."""
+    axes.plot(values, [position + 0.24] * len(values), "o", markersize=3, color=colour, alpha=0.55)
+
+
+def _label(variant: Variant) -> str:
+    flag = "diverged" if variant["verdict"] == "diverged" else study_text.warning(variant)
+    return f"{variant['name']} ({flag})" if flag else variant["name"]
+
+
 def _bounds(variant: Variant) -> list[float]:
-    return variant["interval"] or [variant["difference"]] * 2
+    return [*(variant["interval"] or [variant["difference"]]), *variant["differences"]]
 
 
 def _close_up_limit(sizes: list[float], cut: float) -> float:

@@ -1,6 +1,7 @@
 """A study's table for the terminal, laid out to fit whatever width it is printed at."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -8,7 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from jaxformer.reports import study_text
-from jaxformer.reports.study_text import Results, Row
+from jaxformer.reports.study_setup import setup
+from jaxformer.reports.study_text import EffectRow, Results, Row
 
 # Cells are Text, never str, so that a name like "[bold]" or ":cat:" is not read as markup.
 Columns = dict[str, list[Text]]
@@ -32,23 +34,21 @@ class StudyTable:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         results, width = self.results, options.max_width
-        rows = study_text.rows(results)
-        names = {"Variant": [Text(row.name) for row in rows]}
-        scores, costs = _scores(rows), _costs(results, rows)
-        yield Text.assemble((results["name"], "bold"), f": {study_text.headline(results)}\n")
+        rows, effects = study_text.rows(results), study_text.effect_rows(results)
+        yield Text.assemble((results["name"], "bold"), f": {study_text.headline(results)}")
+        for label, fact in setup(results).items():
+            yield Text(f"{label}: {fact}", "dim")
+        yield Text(" ".join(study_text.cautions(results)) + "\n")
 
-        room = width - max(_width(scores), _width(costs)) - _GAP
-        if _width(names | scores | costs) <= width:
-            yield _table(names | scores | costs)
-        elif room >= min(_width(names), _NARROWEST_NAME):
-            yield _table(names | scores)
+        scores = {"Mean": [Text(row.mean) for row in rows]} | _comparisons(rows)
+        if study_text.has_controls(results):
+            scores = {"Against": [Text(row.against) for row in rows]} | scores
+        names = {"Variant": [Text(row.name) for row in rows]}
+        yield from _fitted(names, [scores, _costs(results, rows)], width)
+        if effects:
             yield Text()
-            yield _table(names | costs)
-        else:
-            for index, row in enumerate(rows):
-                yield Text(row.name, "bold")
-                for header, cells in (scores | costs).items():
-                    yield Text.assemble(f"  {header}: ", Text(" ").join(cells[index].split()))
+            names = {"Effect": [Text(effect.name) for effect in effects]}
+            yield from _fitted(names, [_comparisons(effects)], width)
 
         yield Text()
         for number, remark in enumerate(study_text.footnotes(results), 1):
@@ -57,9 +57,25 @@ class StudyTable:
             yield Text(line, "dim")
 
 
-def _scores(rows: list[Row]) -> Columns:
+def _fitted(names: Columns, parts: list[Columns], width: int) -> RenderResult:
+    whole = {header: cells for part in parts for header, cells in part.items()}
+    room = width - max(map(_width, parts)) - _GAP
+    if _width(names | whole) <= width:
+        yield _table(names | whole)
+    elif room >= min(_width(names), _NARROWEST_NAME):
+        for index, part in enumerate(parts):
+            if index:
+                yield Text()
+            yield _table(names | part)
+    else:
+        for index, name in enumerate(next(iter(names.values()))):
+            yield Text(name.plain, "bold")
+            for header, cells in whole.items():
+                yield Text.assemble(f"  {header}: ", Text(" ").join(cells[index].split()))
+
+
+def _comparisons(rows: Sequence[Row | EffectRow]) -> Columns:
     return {
-        "Mean": [Text(row.mean) for row in rows],
         "Diff.": [Text(row.difference) for row in rows],
         "95% interval": [Text(row.interval) for row in rows],
         "Holm p": [Text(row.p_adjusted) for row in rows],
@@ -68,7 +84,10 @@ def _scores(rows: list[Row]) -> Columns:
 
 
 def _costs(results: Results, rows: list[Row]) -> Columns:
-    costs = {
+    costs = {"SD": [Text(row.deviation) for row in rows]}
+    if study_text.has_unequal_seeds(results):
+        costs["Seeds"] = [Text(row.seeds) for row in rows]
+    costs |= {
         "Parameters": [Text(row.parameters) for row in rows],
         "FLOPs/token": [Text(row.flops) for row in rows],
     }
@@ -79,12 +98,13 @@ def _costs(results: Results, rows: list[Row]) -> Columns:
     return costs | {"Time/run": [Text(row.time) for row in rows]}
 
 
-def _verdict(row: Row) -> Text:
-    style = "" if row.warning else _VERDICT_STYLES.get(row.verdict, "")
+def _verdict(row: Row | EffectRow) -> Text:
+    warning = getattr(row, "warning", "")
+    style = "" if warning else _VERDICT_STYLES.get(row.verdict, "")
     return Text.assemble(
         (row.verdict, style),
         f" {row.marks}".rstrip(),
-        (f"\n{row.warning.upper()}".rstrip(), "bold red"),
+        (f"\n{warning.upper()}".rstrip(), "bold red"),
     )
 
 
@@ -101,9 +121,9 @@ def _table(columns: Columns) -> Table:
     for header in columns:
         table.add_column(
             header,
-            justify="left" if header in ("Variant", "Verdict") else "right",
+            justify="left" if header in ("Variant", "Effect", "Against", "Verdict") else "right",
             # Only a name may take a second line, and it is folded there, not cut.
-            no_wrap=header != "Variant",
+            no_wrap=header not in ("Variant", "Effect"),
             overflow="fold",
         )
     for cells in zip(*columns.values(), strict=True):

@@ -1,9 +1,11 @@
 """The words and formatted numbers that a study's table, page and figures have in common."""
 
 import dataclasses
-import json
 import math
+import re
 from typing import Any
+
+from jaxformer.config.variants import as_text, factor_names
 
 Results = dict[str, Any]
 Variant = dict[str, Any]
@@ -12,6 +14,8 @@ MISSING = "-"
 _METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF", "macro_f1": "macro-F1"}
 _SPLIT_NAMES = {"valid": "validation"}
 _LEAK_CHECKS = {"causality", "padding", "batch"}
+# Control characters, line separators, and the marks that reverse the direction of text.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +23,12 @@ class Row:
     """One variant, formatted. `marks` holds the numbers of its footnotes."""
 
     name: str
+    against: str
     changes: list[str]
+    seeds: str
     values: list[str]
     mean: str
+    deviation: str
     difference: str
     interval: str
     p_adjusted: str
@@ -33,6 +40,27 @@ class Row:
     cache: str
     rate: str
     time: str
+
+
+@dataclasses.dataclass(frozen=True)
+class EffectRow:
+    """One of a grid's main effects or interactions, formatted."""
+
+    name: str
+    difference: str
+    interval: str
+    p_adjusted: str
+    verdict: str
+    marks: str
+
+
+def printable(value: Any) -> Any:
+    """Text, or all the text in some results, with control characters spelled out as in Python."""
+    if isinstance(value, str):
+        return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), value)
+    if isinstance(value, dict):
+        return {printable(key): printable(item) for key, item in value.items()}
+    return list(map(printable, value)) if isinstance(value, list) else value
 
 
 def metric_name(results: Results) -> str:
@@ -49,7 +77,31 @@ def headline(results: Results) -> str:
     """What was measured, where, and how often."""
     count, split = len(results["seeds"]), _SPLIT_NAMES.get(results["split"], results["split"])
     seeds = f"{count} seeds" if count > 1 else "1 seed"
+    if results["max_seeds"]:
+        seeds = f"seeds added as needed, up to {results['max_seeds']}"
     return f"{metric_name(results)} on the {split} split ({direction(results)}), {seeds}"
+
+
+def cautions(results: Results) -> list[str]:
+    """What every report says before its table."""
+    lines = ["Each verdict holds for this model size and training budget only."]
+    if missing := results["missing_runs"]:
+        more = "At least " if results["max_seeds"] else ""
+        runs = "1 run has" if missing == 1 else f"{missing} runs have"
+        lines.append(f"This study is unfinished. {more}{runs} yet to end, so verdicts may change.")
+    return lines
+
+
+def has_controls(results: Results) -> bool:
+    """Whether some variant is set against another than the baseline."""
+    baseline, *variants = results["variants"]
+    return any(variant["against"] != baseline["name"] for variant in variants)
+
+
+def has_unequal_seeds(results: Results) -> bool:
+    """Whether a table must give each row's number of seeds."""
+    counts = {len(results["seeds"]), *(len(variant["seeds"]) for variant in results["variants"])}
+    return bool(results["max_seeds"]) or len(counts) > 1
 
 
 def score(results: Results, value: float | None, sign: str = "") -> str:
@@ -68,29 +120,25 @@ def score(results: Results, value: float | None, sign: str = "") -> str:
 
 def rows(results: Results) -> list[Row]:
     """The formatted variants, in the study's order."""
-    numbers = {remark: number for number, remark in enumerate(footnotes(results), 1)}
-    formatted = []
+    formatted, notes = [], footnotes(results)
     for variant in results["variants"]:
-        marks = sorted(numbers[remark] for remark in remarks(results, variant))
-        bounds = [score(results, bound, "+") for bound in variant["interval"] or ()]
-        cache = variant["kv_cache_bytes"]
+        cache, parameters = variant["kv_cache_bytes"], variant["parameters"]
+        own = zip(variant["seeds"], variant["values"], strict=True)
+        values = {seed: "diverged" if v is None else score(results, v) for seed, v in own}
         formatted.append(
             Row(
                 name=variant["name"],
+                against=variant["against"] or MISSING,
                 changes=settings(variant["changes"]),
-                values=[
-                    "diverged" if value is None else score(results, value)
-                    for value in variant["values"]
-                ],
+                seeds=str(len(values)),
+                values=[values.get(seed, MISSING) for seed in results["seeds"]],
                 mean=score(results, variant["mean"]),
-                difference=score(results, variant["difference"], "+"),
-                interval=f"[{', '.join(bounds)}]" if bounds else MISSING,
-                p_adjusted=_p_value(variant["p_adjusted"]),
-                verdict=variant["verdict"],
-                warning=_warning(variant["failed_checks"]),
-                marks=f"[{','.join(map(str, marks))}]" if marks else "",
-                parameters=f"{variant['parameters']:,}",
-                flops=_abbreviate(variant["flops_per_token"]),
+                deviation=score(results, variant["standard_deviation"]),
+                **_comparison(results, variant),
+                warning=warning(variant),
+                marks=_marks(notes, remarks(results, variant)),
+                parameters=MISSING if parameters is None else f"{parameters:,}",
+                flops=abbreviate(variant["flops_per_token"]),
                 cache=MISSING if cache is None else f"{cache:,} B",
                 rate=f"{variant['learning_rate']:g}",
                 time=_duration(variant["seconds"]),
@@ -99,12 +147,20 @@ def rows(results: Results) -> list[Row]:
     return formatted
 
 
+def effect_rows(results: Results) -> list[EffectRow]:
+    """A grid's main effects and then its interactions, formatted."""
+    formatted, notes = [], footnotes(results)
+    for effect in results["effects"]:
+        factors = zip(factor_names(effect["factors"]).values(), effect["levels"], strict=True)
+        name = " × ".join(f"{key}: {as_text(new)} vs {as_text(old)}" for key, (old, new) in factors)
+        marks = _marks(notes, [effect["note"]] if effect["note"] else [])
+        formatted.append(EffectRow(name, **_comparison(results, effect), marks=marks))
+    return formatted
+
+
 def settings(changes: dict[str, Any]) -> list[str]:
     """Each change as `key=value`, the way the command line takes it."""
-    return [
-        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for key, value in changes.items()
-    ]
+    return [f"{key}={as_text(value)}" for key, value in changes.items()]
 
 
 def remarks(results: Results, variant: Variant) -> list[str]:
@@ -112,47 +168,89 @@ def remarks(results: Results, variant: Variant) -> list[str]:
     found = []
     if checks := variant["failed_checks"]:
         failed = f"{' and '.join(checks)} check{'s' if len(checks) > 1 else ''}"
-        spoiled = "any comparison with it" if variant is results["variants"][0] else "its score"
+        is_control = any(other["against"] == variant["name"] for other in results["variants"])
+        spoiled = "any comparison with it" if is_control else "its score"
         found.append(f"Failed the {failed}, so do not trust {spoiled}.")
+    found += variant["warnings"]
     if variant["note"]:
         found.append(variant["note"])
     if variant["rate_at_edge"]:
         lowest = variant["learning_rate"] == variant["sweep"][0]["learning_rate"]
         end, beyond = ("lowest", "lower") if lowest else ("highest", "higher")
         found.append(
-            f"Its best rate, {variant['learning_rate']:g}, is at the edge of the grid (the {end} "
-            f"tried). A {beyond} one may do better."
+            f"Its best learning rate, {variant['learning_rate']:g}, is at the edge of the grid "
+            f"(the {end} tried). A {beyond} one may do better."
         )
     return found
 
 
 def footnotes(results: Results) -> list[str]:
     """Every distinct remark, in order of first use."""
-    return list(dict.fromkeys(r for v in results["variants"] for r in remarks(results, v)))
+    found = [remark for variant in results["variants"] for remark in remarks(results, variant)]
+    found += [effect["note"] for effect in results["effects"] if effect["note"]]
+    return list(dict.fromkeys(found))
 
 
 def captions(results: Results) -> list[str]:
     """The sentences beneath the table that apply to all of it."""
-    lines = []
+    lines, variants = [], results["variants"]
     if references := results["references"]:
         scores = ", ".join(f"{name} {score(results, value)}" for name, value in references.items())
         lines.append(f"For scale: {scores}.")
-    if any(variant["p_value"] is not None for variant in results["variants"]):
+    if any(variant["p_value"] is not None for variant in variants):
+        control = "the variant under Against" if has_controls(results) else "the baseline"
         lines.append(
-            "Differences are from the baseline, paired by seed. The 95% intervals are unadjusted "
+            f"Differences are from {control}, paired by seed. The 95% intervals are unadjusted "
             "and cover seeds only; verdicts use Holm-adjusted p-values."
+        )
+    if results["max_seeds"]:
+        lines.append(
+            "Each comparison stopped taking seeds once it was settled. Intervals and p-values "
+            "allow for that, by Pocock's repeated significance test."
+        )
+    if has_unequal_seeds(results):
+        lines.append("A mean covers all of a row's seeds, and a difference only the paired ones.")
+    if any(variant["seeds_needed"] for variant in variants):
+        lines.append(
+            "Adding seeds after seeing a verdict raises the chance of a false one above 5%. "
+            "With seeds=auto from the start, it stays at 5%."
+        )
+    if results["effects"]:
+        lines.append(
+            "A main effect is averaged over the other factors. An interaction (×) is what two "
+            "changes give together, less the sum of what each gives alone. The effects have a "
+            "Holm correction of their own."
         )
     if results["margin"]:
         lines.append(f"Equivalent means within {results['margin']:g}, by a test of its own.")
-    if any(variant["sweep"] for variant in results["variants"]):
-        lines.append(f"Rates were chosen on seed {results['tuning_seed']}, which no verdict uses.")
+    if any(variant["sweep"] for variant in variants):
+        seed = results["tuning_seed"]
+        lines.append(f"Learning rates were chosen on seed {seed}, which no verdict uses.")
     return lines + results["notes"]
 
 
-def _warning(failed_checks: list[str]) -> str:
-    if not failed_checks:
-        return ""
-    return "leaks" if _LEAK_CHECKS.intersection(failed_checks) else "failed a check"
+def warning(variant: Variant) -> str:
+    """A word or two to put beside the verdict, if it should not be read alone."""
+    if checks := variant["failed_checks"]:
+        return "leaks" if _LEAK_CHECKS.intersection(checks) else "failed a check"
+    if variant["skipped_steps"] and variant["verdict"] != "diverged":
+        return "skipped steps"
+    return "has a warning" if variant["warnings"] else ""
+
+
+def _comparison(results: Results, found: dict[str, Any]) -> dict[str, str]:
+    bounds = [score(results, bound, "+") for bound in found["interval"] or ()]
+    return {
+        "difference": score(results, found["difference"], "+"),
+        "interval": f"[{', '.join(bounds)}]" if bounds else MISSING,
+        "p_adjusted": _p_value(found["p_adjusted"]),
+        "verdict": found["verdict"],
+    }
+
+
+def _marks(notes: list[str], own: list[str]) -> str:
+    numbers = sorted(notes.index(remark) + 1 for remark in own)
+    return f"[{','.join(map(str, numbers))}]" if numbers else ""
 
 
 def _p_value(p: float | None) -> str:
@@ -162,12 +260,15 @@ def _p_value(p: float | None) -> str:
     return "<0.001" if p < 0.001 else f"{min(p, 0.049) if p < 0.05 else p:.3f}"
 
 
-def _abbreviate(count: float) -> str:
-    for unit in ("", "k", "M", "G"):
+def abbreviate(count: float | None) -> str:
+    """A count to three digits, as in 1.92M."""
+    if count is None:
+        return MISSING
+    for unit in ("", "k", "M", "G", "T", "P"):
         if count < 999.5:
             return f"{count:.3g}{unit}"
         count /= 1000
-    return f"{count:.3g}T"
+    return f"{count:.3g}E"
 
 
 def _duration(seconds: float | None) -> str:

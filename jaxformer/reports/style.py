@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import matplotlib
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -65,11 +66,23 @@ def wrap(label: str, width: int = 28) -> str:
 
 def png_bytes(figure: Figure, dpi: int = 150) -> bytes:
     """`figure` as a PNG file."""
+    return _saved(figure, format="png", dpi=dpi, metadata={"Software": None})
+
+
+def vector_bytes(figure: Figure, kind: str) -> bytes:
+    """`figure` as a "pdf" or "svg" file, which is the same whenever it is drawn."""
+    # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
+    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "jaxformer"}):
+        undated = {"CreationDate" if kind == "pdf" else "Date": None}
+        return _saved(figure, format=kind, metadata=undated)
+
+
+def _saved(figure: Figure, **options: Any) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         # A character that the font lacks shows as a box; a warning for each adds nothing.
         warnings.filterwarnings("ignore", message="Glyph .* missing from")
-        figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
+        figure.savefig(buffer, **options)
     return buffer.getvalue()
 
 

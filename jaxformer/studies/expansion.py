@@ -1,7 +1,6 @@
 """From a study's settings to its variants, each checked before anything is trained."""
 
 import dataclasses
-import re
 from typing import Any
 
 import jax
@@ -10,12 +9,10 @@ from jax.sharding import Mesh
 from jaxformer.config import Settings
 from jaxformer.config.files import merge
 from jaxformer.config.study import StudyConfig
-from jaxformer.data.cache import digest
 from jaxformer.distributed.mesh import build_mesh
 from jaxformer.errors import InputError, suggest
 from jaxformer.planning.memory import runs_that_fit
 from jaxformer.planning.preflight import preflight
-from jaxformer.runs.folder import chosen
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.prepared_run import PreparedRun, prepare_run
 
@@ -28,20 +25,6 @@ class Variant:
     changes: Settings
     job: PreparedRun
     programs: list[CompiledStep]
-
-    def run_path(self, job: PreparedRun) -> str:
-        """Where a run lives. All that decides its result, but for the seed, is in the hash."""
-        config = job.config
-        # A single run may change these when it resumes, but a table must not mix them.
-        also = {
-            key: value
-            for key, value in chosen(config).items()
-            if key.startswith(("train.steps", "decoding.", "runtime.precision"))
-            or (key in self.changes and key.startswith(("runtime.", "mesh.", "train.")))
-        }
-        key = digest({k: v for k, v in (job.identity | also).items() if k != "seed"})[:8]
-        slug = re.sub(r"[^A-Za-z0-9_+-]+", "-", self.name).strip("-")[:60] or "variant"
-        return f"runs/{slug}-{key}/seed-{config.seed}"
 
 
 def expand(base: Settings, changes: dict[str, Settings]) -> list[Variant]:

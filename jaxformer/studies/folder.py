@@ -1,18 +1,28 @@
-"""A study's folder: which base run it belongs to, and the reports written into it."""
+"""A study's folder: which base run it belongs to, its plan, its looks and its reports."""
 
+import dataclasses
+import itertools
+import logging
 from typing import Any
 
 import yaml
 from etils import epath
 
-from jaxformer.config import FORMAT_VERSION, Settings, to_dict
+from jaxformer.config import FORMAT_VERSION, Settings
 from jaxformer.config.files import check_format
 from jaxformer.config.registry import SOURCE_OF
-from jaxformer.config.study import StudyConfig
+from jaxformer.config.study import Study
+from jaxformer.data.cache import digest
 from jaxformer.errors import InputError
 from jaxformer.runs import files
 from jaxformer.runs.folder import differences
+from jaxformer.studies.looks import Look, with_look
+from jaxformer.studies.plan import Plan
 from jaxformer.training.prepared_run import PreparedRun
+
+logger = logging.getLogger(__name__)
+
+_REPORTS = ("results.csv", "runs.csv", "report.html", "report.md", "table.tex", "report.tex")
 
 
 def base_identity(base: PreparedRun) -> Settings:
@@ -35,24 +45,96 @@ def check_same_study(folder: epath.Path, identity: Settings) -> None:
         )
 
 
-def write_study(
-    folder: epath.Path,
-    identity: Settings,
-    study: StudyConfig,
-    base: Settings,
-    variants: dict[str, Settings],
-) -> None:
-    """study.json pins the base run, and study.yaml is the study as `ablate` can run it again."""
-    version = {"format_version": FORMAT_VERSION}
-    files.write_json(folder / "study.json", version | {"base": identity})
-    values = version | to_dict(study) | {"base": base, "variants": variants}
+def pin_base(root: epath.Path, identity: Settings) -> None:
+    """Writes study.json, which marks the folder as the study of this base run."""
+    files.write_json(root / "study.json", {"format_version": FORMAT_VERSION, "base": identity})
+
+
+def subset_folder(root: epath.Path, study: Study, seeds: list[int]) -> str | None:
+    """Where the reports go if this study is only a part of the one that `root` has reported."""
+    full = _last_results(root)
+    if full is None or _covers(study, seeds, full):
+        return None
+    reported = {row["name"]: row["changes"] for row in full["variants"]}
+    allowed = full["seeds"]
+    if study.config.seed_limit and full.get("max_seeds"):
+        allowed = range(allowed[0], allowed[0] + full["max_seeds"])
+    known = all(reported.get(name) == changes for name, changes in study.variants.items())
+    if not known or not set(seeds) <= set(allowed):
+        return None
+    return f"subsets/{digest([list(study.variants), seeds])[:8]}"
+
+
+def keep_earlier_report(root: epath.Path, study: Study, seeds: list[int]) -> None:
+    """Moves the last reports to earlier/N, if they hold anything that this study's will lack."""
+    full = _last_results(root)
+    if full is None or _covers(study, seeds, full):
+        return
+    folders = (root / "earlier" / str(number) for number in itertools.count(1))
+    target = next(folder for folder in folders if not folder.exists())
+    with files.writing(target):
+        target.mkdir(parents=True)
+        for name in (*_REPORTS, "figures", "study.yaml", "plan.json", "results.json"):
+            if (root / name).exists():
+                (root / name).rename(target / name)
+    logger.warning(
+        "The last report has variants or seeds that this study lacks, so it is kept in %s.", target
+    )
+
+
+def write_plan(folder: epath.Path, study: Study, plan: Plan) -> None:
+    """study.yaml is the study as `ablate` can run it again, and plan.json is for `report`."""
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    values = {"format_version": FORMAT_VERSION} | study.settings()
     files.write(folder / "study.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+    files.write_json(folder / "plan.json", plan.to_json())
 
 
-def write_reports(folder: epath.Path, results: dict[str, Any]) -> None:
-    """results.json, results.csv and report.html."""
-    from jaxformer.reports.study import study_csv, study_html
+def read_plan(folder: epath.Path) -> Plan | None:
+    """The folder's plan, or None if it has none."""
+    values = files.read_json(path := folder / "plan.json")
+    if values is None:
+        return None
+    try:
+        check_format(values["format_version"], path)
+        return Plan.from_json(values)
+    except (KeyError, TypeError):
+        raise InputError(f"{path} is damaged. `jaxformer ablate` writes it again.") from None
 
+
+def read_looks(root: epath.Path) -> list[Look]:
+    """The verdicts that the folder has given. The first release kept only its last."""
+    if (stored := files.read_json(root / "looks.json")) is not None:
+        return [Look(**look) for look in stored]
+    last = _last_results(root)
+    return with_look([], Look(last["seeds"], last.get("max_seeds"))) if last else []
+
+
+def write_looks(root: epath.Path, looks: list[Look]) -> None:
+    """Writes looks.json, which the study's subsets share."""
+    files.write_json(root / "looks.json", list(map(dataclasses.asdict, looks)))
+
+
+def write_reports(folder: epath.Path, results: dict[str, Any], for_paper: bool = False) -> None:
+    """results.json and every report. Figures that `report` once drew here are kept up to date."""
+    from jaxformer.reports.study import study_files
+
+    for_paper = for_paper or (folder / "report.tex").exists()
+    with files.writing(folder):
+        (folder / "figures" if for_paper else folder).mkdir(parents=True, exist_ok=True)
     files.write_json(folder / "results.json", results)
-    files.write(folder / "results.csv", study_csv(results))
-    files.write(folder / "report.html", study_html(results))
+    for name, content in study_files(results, for_paper).items():
+        files.write(folder / name, content)
+
+
+def _last_results(root: epath.Path) -> dict[str, Any] | None:
+    try:
+        return files.read_json(root / "results.json")
+    except InputError:  # It is drawn from the runs, so a damaged one is simply drawn again.
+        return None
+
+
+def _covers(study: Study, seeds: list[int], results: dict[str, Any]) -> bool:
+    kept = all(study.variants.get(row["name"]) == row["changes"] for row in results["variants"])
+    return kept and set(results["seeds"]) <= set(seeds)

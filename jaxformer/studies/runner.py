@@ -11,13 +11,16 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import jax
-from etils import epath
 
-from jaxformer.errors import InputError, RunError
+from jaxformer.distributed import hosts
+from jaxformer.errors import RunError
+from jaxformer.reports.study_text import printable
+from jaxformer.runs import files
 from jaxformer.runs.folder import RunFolder
 from jaxformer.studies.expansion import Variant
 from jaxformer.training import resume
 from jaxformer.training.compiled_step import CompiledStep
+from jaxformer.training.hooks import SampledValidation
 from jaxformer.training.prepared_run import PreparedRun
 from jaxformer.training.progress import Display, ProgressBar
 from jaxformer.training.trainer import Trainer, fit
@@ -27,32 +30,31 @@ logger = logging.getLogger(__name__)
 # Larger models fill an accelerator without help.
 _BATCHED_PARAMETERS = 20_000_000
 
+# A run, and the folder that it has or will have.
+Placed = tuple[PreparedRun, RunFolder]
+
 
 @dataclasses.dataclass
 class Runner:
     """Runs what a study's folder does not hold yet."""
 
-    folder: epath.Path
     display: Display
     stop: threading.Event
     describe: Callable[[dict[str, Any]], str]
     batch_seeds: bool | None
+    keep_weights: bool = True
 
-    def run_folder(self, variant: Variant, job: PreparedRun) -> RunFolder:
-        """The folder of one of a variant's runs."""
-        return RunFolder(self.folder / variant.run_path(job))
-
-    def complete(self, wanted: list[tuple[Variant, list[PreparedRun]]]) -> None:
-        """Returns once each of these runs has a result."""
+    def complete(self, wanted: list[tuple[Variant, list[Placed]]], quiet: bool = False) -> None:
+        """Returns once each of these runs has a result. `quiet` leaves out how many had one."""
         queues = collections.defaultdict(list)
         for variant, jobs in wanted:
-            missing = [job for job in jobs if not self._is_done(variant, job)]
+            missing = [(job, at) for job, at in jobs if resume.finished_result(at, job) is None]
             for i, program in enumerate(variant.programs):
                 if share := missing[i :: len(variant.programs)]:
                     queues[program.mesh].append((variant, program, share))
         self._total = sum(len(jobs) for _, jobs in wanted)
         self._done = self._total - sum(len(work[2]) for q in queues.values() for work in q)
-        if self._done:
+        if self._done and not quiet:
             logger.info("%d of %d runs are already done.", self._done, self._total)
         if len(queues) <= 1:
             for queue in queues.values():
@@ -67,38 +69,33 @@ class Runner:
                 self.stop.set()  # The others save and stop too.
                 raise
 
-    def _is_done(self, variant: Variant, job: PreparedRun) -> bool:
-        folder = self.run_folder(variant, job)
-        if folder.holds_run() and folder.manifest().replanned:
-            raise InputError(
-                f"{folder.path} was continued on a replanned schedule, so it cannot be pooled with "
-                "unbroken runs. Move it out of the study, which will then run it again."
-            )
-        return resume.finished_result(folder, job) is not None
-
-    def _work(self, queue: list[tuple[Variant, CompiledStep, list[PreparedRun]]]) -> None:
+    def _work(self, queue: list[tuple[Variant, CompiledStep, list[Placed]]]) -> None:
         for variant, program, jobs in queue:
-            together = len(jobs) > 1 and self._batches_seeds(program, jobs)
+            together = len(jobs) > 1 and self._batches_seeds(program, [job for job, _ in jobs])
             for group in [jobs] if together else [[job] for job in jobs]:
                 self._train(variant, program, group)
 
-    def _train(self, variant: Variant, program: CompiledStep, jobs: list[PreparedRun]) -> None:
+    def _train(self, variant: Variant, program: CompiledStep, jobs: list[Placed]) -> None:
         if self.stop.is_set() and jax.process_count() == 1:
             raise RunError("Interrupted. Run the same command again to resume.")
         trainers = []
         with contextlib.ExitStack() as stack:
             stack.enter_context(jax.set_mesh(program.mesh))
-            for job in jobs:
-                name = f"{variant.name}, seed {job.config.seed}"
+            for job, folder in jobs:
+                name = f"{printable(variant.name)}, seed {job.config.seed}"
                 if job.config.optimizer != variant.job.config.optimizer:
                     name += f", learning rate {job.config.optimizer.learning_rate:g}"
-                folder = self.run_folder(variant, job)
                 if resume.claim(folder, job, stack) is None:
                     bar = ProgressBar(self.display, name, job.config.train.steps)
                     trainers.append(Trainer.open(job, program, folder, bar, stack))
+                    if not job.config.train.eval_every:  # A report draws validation curves.
+                        hook = SampledValidation(job.task, program.sharder, job.config.train)
+                        trainers[-1].hooks.append(hook)
             fit(trainers, self.stop)
         for trainer in trainers:
             assert trainer.result is not None
+            if not self.keep_weights:
+                _remove_weights(trainer.folder)
             self._done += 1
             outcome = self.describe(trainer.result)
             logger.info("[%d/%d] %s: %s", self._done, self._total, trainer.bar.name, outcome)
@@ -111,6 +108,13 @@ class Runner:
             return False
         apart, together = time_seeds(program, jobs)
         return together < 0.9 * apart
+
+
+def _remove_weights(folder: RunFolder) -> None:
+    with hosts.together(), files.writing(folder.path):
+        for weights in (folder.checkpoints, folder.average) if hosts.is_primary() else ():
+            if weights.exists():
+                weights.rmtree()
 
 
 def time_seeds(

@@ -12,18 +12,36 @@ from typing import Literal
 import numpy as np
 from scipy import special, stats
 
+from jaxformer.studies.sequential import FIRST_LOOK, nominal_level, repeated_p_value
+
 ALPHA = 0.05
 POWER = 0.8
-# A spread measured on a few seeds cannot support a forecast much longer than this.
+# A standard deviation measured on a few seeds cannot support a forecast much longer than this.
 MAX_SEEDS = 100
 
 Verdict = Literal["baseline", "better", "worse", "equivalent", "inconclusive", "diverged"]
 Scores = Sequence[float | None]
+# [2, seeds]: a variant's scores above its control's, with NaN for a run that diverged.
+Pair = np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """How a study's scores are judged.
+
+    resolution: the step of a coarse metric, such as one over the examples for accuracy.
+    max_seeds: set if the study may stop after any seed up to this many.
+    """
+
+    higher_is_better: bool
+    margin: float | None = None
+    resolution: float = 0.0
+    max_seeds: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """One variant against the baseline. Whatever the scores cannot support is None."""
+    """One variant against its control. Whatever the scores cannot support is None."""
 
     verdict: Verdict
     mean: float | None = None
@@ -39,14 +57,14 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class _Test:
-    """A paired test before any correction. A spread of 0 means that t is undefined."""
+    """A paired test before Holm's correction. A deviation of 0 means that t is undefined."""
 
     difference: float
-    spread: float
-    interval: tuple[float, float] | None
-    p_value: float
-    p_equivalence: float
-    note: str | None = None
+    deviation: float = 0.0
+    interval: tuple[float, float] | None = None
+    p_value: float = 1.0
+    p_equivalence: float = 1.0
+    note: str = ""
 
 
 def compare(
@@ -56,52 +74,52 @@ def compare(
     if len({len(row) for row in scores}) != 1 or len(scores[0]) == 0:
         raise ValueError("Every variant needs one score for each of the same seeds.")
     rows = np.array(scores, dtype=float)
-    finished = np.isfinite(rows).all(axis=1)
-    seeds = rows.shape[1]
-    tests = {
-        index: _paired_test(rows[index], rows[0], margin or 0.0)
-        for index in range(1, len(rows))
-        if finished[0] and finished[index] and seeds > 1
-    }
-    differs = dict(zip(tests, holm([test.p_value for test in tests.values()]), strict=True))
-    within = dict(zip(tests, holm([test.p_equivalence for test in tests.values()]), strict=True))
+    pairs = [np.stack([row, rows[0]]) for row in rows[1:]]
+    found = [Comparison("baseline"), *judge(pairs, Rules(higher_is_better, margin))]
+    return list(map(with_mean, found, rows))
+
+
+def with_mean(comparison: Comparison, scores: np.ndarray) -> Comparison:
+    """The comparison with the mean of the variant's own scores, unless one of its runs diverged."""
+    if lost := np.count_nonzero(~np.isfinite(scores)):
+        # A mean of the surviving seeds would flatter an unstable variant.
+        return Comparison("diverged", note=f"Diverged on {lost} of {len(scores)} seeds.")
+    return dataclasses.replace(comparison, mean=float(scores.mean()) if len(scores) else None)
+
+
+def judge(pairs: Sequence[Pair], rules: Rules) -> list[Comparison]:
+    """A verdict on each pair, with the error rates held over all of them together."""
+    tests = {i: _test(pair, rules) for i, pair in enumerate(pairs) if np.isfinite(pair).all()}
+    differs, within = _adjusted(tests)
     # Holm's method spends no error rate on hypotheses that it has already rejected.
-    open_counts = (
-        sum(p >= ALPHA for p in differs.values()),
-        sum(p >= ALPHA for p in within.values()),
-    )
+    open_counts = [sum(p >= ALPHA for p in family.values()) for family in (differs, within)]
+    margin = rules.margin
 
-    def judge(index: int) -> Comparison:
-        row = rows[index]
-        if not finished[index]:
-            # A mean of the surviving seeds would flatter an unstable variant.
-            lost = np.count_nonzero(~np.isfinite(row))
-            return Comparison("diverged", note=f"Diverged on {lost} of {seeds} seeds.")
-        mean = float(row.mean())
-        if index == 0:
-            return Comparison("baseline", mean)
-        if not finished[0]:
-            note = "The baseline diverged, so there is nothing to compare with."
-            return Comparison("inconclusive", mean, note=note)
-        if seeds == 1:
-            note = "One seed cannot tell a difference from chance. Run at least 3 for a verdict."
-            return Comparison("inconclusive", mean, float(row[0] - rows[0, 0]), note=note)
-
+    def verdict_on(index: int) -> Comparison:
+        seeds = pairs[index].shape[1]
+        if index not in tests:
+            note = "Its baseline diverged, so there is nothing to compare with."
+            return Comparison("inconclusive", note=note)
         test = tests[index]
+        if seeds < _fewest_seeds(rules):
+            difference = test.difference if seeds else None
+            return Comparison("inconclusive", difference=difference, note=test.note)
         verdict: Verdict
-        note, needed = test.note or "", None
+        note, needed = test.note, None
         if within[index] < ALPHA:
             verdict = "equivalent"
             if differs[index] < ALPHA:
                 note += " The difference is real, but smaller than the margin."
         elif differs[index] < ALPHA:
-            verdict = "better" if (test.difference > 0) == higher_is_better else "worse"
+            verdict = "better" if (test.difference > 0) == rules.higher_is_better else "worse"
             if margin and abs(test.difference) < margin:
                 note += " The difference is real, but may be smaller than the margin."
         else:
             verdict = "inconclusive"
-            if test.spread:
-                needed = seeds_needed(test.difference, test.spread, seeds, margin, *open_counts)
+            if seeds == rules.max_seeds:
+                note += f" Still open at max_seeds, {seeds}."
+            elif test.deviation and not rules.max_seeds:
+                needed = seeds_needed(test.difference, test.deviation, seeds, margin, *open_counts)
                 note = (
                     f"About {needed} seeds in all would likely settle it."
                     if needed
@@ -109,7 +127,6 @@ def compare(
                 )
         return Comparison(
             verdict=verdict,
-            mean=mean,
             difference=test.difference,
             interval=test.interval,
             p_value=test.p_value,
@@ -120,7 +137,31 @@ def compare(
             note=note.strip() or None,
         )
 
-    return [judge(index) for index in range(len(rows))]
+    return [verdict_on(index) for index in range(len(pairs))]
+
+
+def seeds_to_spend(pairs: Sequence[Pair], rules: Rules) -> list[int]:
+    """How many seeds each pair gets under `seeds: auto`, as far as these scores can tell.
+
+    The study is replayed from its first look, so the answer does not depend on when runs were
+    trained. It is over once no pair has fewer seeds than this gives it.
+    """
+    assert rules.max_seeds is not None
+    counts, going = [0] * len(pairs), set(range(len(pairs)))
+    tests: dict[int, _Test] = {}
+    for seeds in range(FIRST_LOOK, rules.max_seeds + 1):
+        for index in going:
+            counts[index] = seeds
+        if not going or any(pairs[index].shape[1] < seeds for index in going):
+            break
+        for index in going:
+            if np.isfinite(pair := pairs[index][:, :seeds]).all():
+                tests[index] = _test(pair, rules)
+            else:
+                tests.pop(index, None)
+        differs, within = _adjusted(tests)
+        going = {i for i in going & tests.keys() if min(differs[i], within[i]) >= ALPHA}
+    return counts
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -134,7 +175,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def seeds_needed(
     difference: float,
-    spread: float,
+    deviation: float,
     seeds: int,
     margin: float | None = None,
     difference_tests: int = 1,
@@ -149,7 +190,7 @@ def seeds_needed(
 
     def power(distance: float, level: float, count: int) -> float:
         # Power is 1 long before this cap, beyond which the series may fail to converge.
-        shift = min(distance / spread * math.sqrt(count), 1e3)
+        shift = min(distance / deviation * math.sqrt(count), 1e3)
         return float(stats.nct.sf(special.stdtrit(count - 1, 1 - level), count - 1, shift))
 
     def enough(count: int) -> bool:
@@ -167,32 +208,67 @@ def seeds_needed(
     return counts[bisect.bisect_left(counts, True, key=enough)]
 
 
-def _paired_test(scores: np.ndarray, baseline: np.ndarray, margin: float) -> _Test:
-    differences = scores - baseline
-    seeds = len(differences)
-    difference, spread = float(differences.mean()), float(differences.std(ddof=1))
-    # 0.3 - 0.2 and 0.2 - 0.1 differ in the last bit, which must not pass for a measured spread.
-    rounding = 1e-12 * float(np.abs([scores, baseline]).max())
+def _fewest_seeds(rules: Rules) -> int:
+    return FIRST_LOOK if rules.max_seeds else 2
 
-    if spread > rounding:
-        error = spread / math.sqrt(seeds)
-        reach = float(special.stdtrit(seeds - 1, 1 - ALPHA / 2)) * error
+
+def _adjusted(tests: dict[int, _Test]) -> tuple[dict[int, float], dict[int, float]]:
+    """Holm's p-values for a difference, and for equivalence."""
+    differs = holm([test.p_value for test in tests.values()])
+    within = holm([test.p_equivalence for test in tests.values()])
+    return dict(zip(tests, differs, strict=True)), dict(zip(tests, within, strict=True))
+
+
+def _test(pair: Pair, rules: Rules) -> _Test:
+    seeds = pair.shape[1]
+    if seeds == 0:
+        return _Test(0.0, note="No seed has finished for both it and its baseline.")
+    if seeds < _fewest_seeds(rules):
+        count = "One seed" if seeds == 1 else "Two seeds"
+        note = f"{count} cannot tell a difference from chance. Run at least 3 for a verdict."
+        return _Test(float(np.mean(pair[0] - pair[1])), note=note)
+    if not rules.max_seeds:
+        return _paired_test(pair, rules, ALPHA)
+    test = _paired_test(pair, rules, nominal_level(ALPHA, rules.max_seeds))
+    within = repeated_p_value(test.p_equivalence, rules.max_seeds, 1) if rules.margin else 1.0
+    return dataclasses.replace(
+        test, p_value=repeated_p_value(test.p_value, rules.max_seeds), p_equivalence=within
+    )
+
+
+def _paired_test(pair: Pair, rules: Rules, level: float) -> _Test:
+    differences, seeds = pair[0] - pair[1], pair.shape[1]
+    difference, deviation = float(differences.mean()), float(differences.std(ddof=1))
+    # 0.3 - 0.2 and 0.2 - 0.1 differ in the last bit, which must not pass for a measured deviation.
+    rounding = 1e-12 * float(np.abs(pair).max())
+    # Of the two one-sided tests, the one against the nearer bound has the larger p. Without a
+    # margin there is no room, so nothing is found equivalent.
+    room, step = (rules.margin or 0.0) - abs(difference), rules.resolution
+
+    if deviation > rounding:
+        error = deviation / math.sqrt(seeds)
+        reach = float(special.stdtrit(seeds - 1, 1 - level / 2)) * error
+        # Scores that move in steps can agree by luck. Their mean is known only to half a step of
+        # its own, and a true mean between two steps has a deviation of up to half a step.
+        inside = (room - step / (2 * seeds)) / max(error, step / 2 / math.sqrt(seeds))
         return _Test(
             difference,
-            spread,
+            deviation,
             interval=(difference - reach, difference + reach),
             p_value=2 * float(special.stdtr(seeds - 1, -abs(difference) / error)),
-            # Of the two one-sided tests, the one against the nearer bound has the larger p.
-            # Without a margin this is at least 0.5, so nothing is found equivalent.
-            p_equivalence=float(special.stdtr(seeds - 1, (abs(difference) - margin) / error)),
+            p_equivalence=float(special.stdtr(seeds - 1, -inside)),
         )
+    # With the true difference on the margin, a seed falls this far short of it half of the time,
+    # or more often if the margin is less than half a step away.
+    by_luck = max(0.5, 1 - room / step if step else 0.0) ** seeds if room > 0 else 1.0
     if abs(difference) > rounding:
-        # A coarse metric can repeat a difference by luck, and t would then claim certainty.
         note = "Every seed gave the same difference, so a sign test stands in for the t test."
-        inside = 0.5**seeds if abs(difference) < margin else 1.0
-        return _Test(difference, 0.0, None, 2 * 0.5**seeds, inside, note)
-    if np.ptp(baseline) > rounding:
-        note = "Identical to the baseline on every seed. Check that the change has any effect."
-        return _Test(0.0, 0.0, (0.0, 0.0), 1.0, 0.0 if margin else 1.0, note)
-    note = "Every run here and in the baseline scored the same, so the metric cannot part them."
-    return _Test(0.0, 0.0, None, 1.0, 1.0, note)
+        return _Test(difference, 0.0, None, 2 * 0.5**seeds, by_luck, note)
+    if np.ptp(pair[1]) <= rounding:
+        note = "Every run here and in its baseline scored the same, so the metric cannot part them."
+        return _Test(0.0, note=note)
+    if step:
+        note = f"Tied with its baseline on every seed, as steps of {step:.2g} may do by luck."
+        return _Test(0.0, p_equivalence=by_luck, note=note)
+    note = "Identical to its baseline on every seed. Check that the change has any effect."
+    return _Test(0.0, 0.0, (0.0, 0.0), 1.0, 0.0 if rules.margin else 1.0, note)

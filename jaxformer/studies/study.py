@@ -1,120 +1,192 @@
-"""A study from start to end: check, sweep the rates, run the seeds, and judge."""
+"""A study from start to end: check, sweep the learning rates, run the seeds, and judge."""
 
 import contextlib
+import dataclasses
 import logging
 import os
+import shlex
+import sys
 from typing import Any
 
 import jax
+from etils import epath
 
 from jaxformer.analysis.checks import quick_check
 from jaxformer.analysis.costs import flops_per_token, kv_cache_bytes
-from jaxformer.config import Settings
-from jaxformer.config.study import TUNING_SEED, StudyConfig
+from jaxformer.config import to_dict
+from jaxformer.config.study import TUNING_SEED, Study
 from jaxformer.distributed import hosts
 from jaxformer.planning.preflight import preflight
 from jaxformer.runs import files
-from jaxformer.runs.metrics import read_rows
+from jaxformer.runs.folder import RunFolder
 from jaxformer.runs.results import environment
+from jaxformer.studies import folder as stored
 from jaxformer.studies.expansion import Variant, choose_metric, expand
-from jaxformer.studies.folder import base_identity, check_same_study, write_reports, write_study
-from jaxformer.studies.runner import Runner
-from jaxformer.studies.summary import VariantRuns, best_rate, summarise
+from jaxformer.studies.plan import Plan, PlannedVariant
+from jaxformer.studies.results import StudyRuns, score
+from jaxformer.studies.reuse import RunFinder
+from jaxformer.studies.runner import Placed, Runner
 from jaxformer.training.prepared_run import PreparedRun, prepare_run
 from jaxformer.training.progress import Display
 from jaxformer.training.signals import stop_requests
 
 logger = logging.getLogger(__name__)
 
+_SUBSET_NOTE = (
+    "This is a part of a larger study. Its p-values allow only for the comparisons shown here."
+)
+
 
 def run_study(
-    name: str,
-    study: StudyConfig,
-    base: Settings,
-    changes: dict[str, Settings],
-    out: str | os.PathLike[str],
-    progress: bool,
+    name: str, study: Study, out: str | os.PathLike[str], progress: bool
 ) -> dict[str, Any]:
     """Runs what `out` does not hold yet, and returns the content of results.json."""
-    folder = files.as_path(out)
-    variants = expand(base, changes)
+    root, config = files.as_path(out), study.config
+    variants = expand(study.base, study.variants)
     baseline = variants[0].job
-    metric, seeds = choose_metric(study, variants), study.seed_list(baseline.config.seed)
-    higher_is_better = baseline.task.metrics[metric]
-    identity = base_identity(prepare_run(base) if variants[0].changes else baseline)
-    notes = list(dict.fromkeys(note for v in variants for note in v.job.task.corpus.notes))
+    metric, seeds = choose_metric(config, variants), config.seed_list(baseline.config.seed)
+    base = prepare_run(study.base) if variants[0].changes else baseline
 
     def describe(result: dict[str, Any]) -> str:
-        value = _score(result, study.split, metric)
+        value = score(result, config.split, metric)
         return "diverged" if value is None else f"{metric} {value:.4g}"
 
     with contextlib.ExitStack() as stack:
         with hosts.together():
-            check_same_study(folder, identity)
+            stored.check_same_study(root, stored.base_identity(base))
+            looks, subset = stored.read_looks(root), stored.subset_folder(root, study, seeds)
         with hosts.together():
             if hosts.is_primary():
-                stack.enter_context(files.exclusive(folder))
-                write_study(folder, identity, study, base, changes)
-        for note in notes:
-            logger.warning("%s", note)
-        logger.info("Variants × seeds: %d × %d, in %s", len(variants), len(seeds), folder)
+                stack.enter_context(files.exclusive(root))
+                stored.pin_base(root, stored.base_identity(base))
+                stored.write_looks(root, looks)
+        folder = root / subset if subset else root
+        shown = os.path.join(os.fspath(out), subset) if subset else os.fspath(out)
+        if subset:
+            logger.warning("This is a part of the study, so its reports go to %s.", folder)
+        count = f"up to {len(seeds)}" if config.seed_limit else len(seeds)
+        logger.info("Variants × seeds: %d × %s, in %s", len(variants), count, root)
         logger.info("The baseline has %s", preflight(baseline, variants[0].programs[0]))
-        faults = {variant.name: _check(variant) for variant in variants}
+        plan = _plan(name, study, base, variants, metric, _command(shown, out, variants))
+        if subset:
+            plan = dataclasses.replace(plan, notes=[*plan.notes, _SUBSET_NOTE])
+
+        plan = _with_paths(plan, variants, RunFinder(root, variants))
+        with hosts.together():
+            if hosts.is_primary():
+                if not subset:
+                    stored.keep_earlier_report(root, study, seeds)
+                stored.write_plan(folder, study, plan)
 
         display, stop = stack.enter_context(Display(progress)), stack.enter_context(stop_requests())
-        runner = Runner(folder, display, stop, describe, study.batch_seeds)
-        sweeps = _sweep(runner, variants, sorted(study.learning_rates or ()), metric)
-        jobs: dict[str, list[PreparedRun]] = {}
-        for variant in variants:
-            rate: float | None = variant.job.config.optimizer.learning_rate
-            if sweeps:
-                rate = best_rate(sweeps[variant.name], higher_is_better)
-            jobs[variant.name] = [variant.job.varied(s, rate) for s in seeds] if rate else []
-        runner.complete([(variant, jobs[variant.name]) for variant in variants])
-
-        def collect(variant: Variant) -> VariantRuns:
-            own, model = jobs[variant.name], variant.job.task.model
-            folders = [runner.run_folder(variant, job) for job in own]
-            outcomes: list[Any] = [run.result() for run in folders]
-            return VariantRuns(
-                name=variant.name,
-                changes=variant.changes,
-                parameters=variant.programs[0].parameters,
-                flops_per_token=flops_per_token(model, variant.job.config.length),
-                kv_cache_bytes=kv_cache_bytes(model),
-                values=[_score(r, study.split, metric) for r in outcomes] or [None] * len(seeds),
-                seconds=[result["seconds"] for result in outcomes],
-                curves=[
-                    [
-                        (row["step"], row["loss"])
-                        for row in read_rows(run.path)
-                        if row["loss"] is not None
-                    ]
-                    for run in folders
-                ],
-                learning_rate=(own or [variant.job])[0].config.optimizer.learning_rate,
-                sweep=sweeps.get(variant.name),
-                failed_checks=faults[variant.name],
-            )
-
-        references = baseline.task.references(study.split)
-        results = summarise(
-            [collect(variant) for variant in variants],
-            name=name,
-            metric=metric,
-            higher_is_better=higher_is_better,
-            split=study.split,
-            seeds=seeds,
-            tuning_seed=TUNING_SEED if sweeps else None,
-            margin=study.margin,
-            references={n: scores[metric] for n, scores in references.items() if metric in scores},
-            notes=notes,
-            environment=environment(variants[0].programs[0].mesh),
-        )
+        runner = Runner(display, stop, describe, config.batch_seeds, config.keep_weights)
+        runs = _train(root, plan, variants, runner)
+        looks = runs.looks(looks)
+        results = runs.results(looks, subset or ".")
         with hosts.together():
             if hosts.is_primary():
-                write_reports(folder, results)
+                stored.write_looks(root, looks)
+                stored.write_reports(folder, results)
     return results
+
+
+def _train(root: epath.Path, plan: Plan, variants: list[Variant], runner: Runner) -> StudyRuns:
+    """Sweeps the learning rates, and then runs seeds until the scores ask for no more."""
+    each = list(zip(variants, plan.variants, strict=True))
+    if plan.learning_rates:
+        logger.info("Choosing each variant's learning rate on the seed %d.", TUNING_SEED)
+        runner.complete([(v, _tuning_runs(root, plan, v, planned)) for v, planned in each])
+
+    # With fixed seeds this is one round. With `seeds: auto`, each round's scores decide the next.
+    done: dict[str, list[int]] = {}
+    while True:
+        with hosts.together():
+            runs = StudyRuns(root, plan)
+        if (wanted := runs.wanted()) == done:
+            return runs
+        if done:
+            more = [name for name in wanted if wanted[name] != done[name]]
+            logger.info("Open comparisons need more seeds of %s.", ", ".join(map(repr, more)))
+        work = [(v, _seed_runs(root, runs, v, planned, wanted[v.name])) for v, planned in each]
+        runner.complete(work, quiet=bool(done))
+        done = wanted
+
+
+def _tuning_runs(
+    root: epath.Path, plan: Plan, variant: Variant, planned: PlannedVariant
+) -> list[Placed]:
+    trials = zip(plan.learning_rates, planned.tuning_runs, strict=True)
+    return [(variant.job.varied(TUNING_SEED, rate), RunFolder(root / at)) for rate, at in trials]
+
+
+def _seed_runs(
+    root: epath.Path, runs: StudyRuns, variant: Variant, planned: PlannedVariant, seeds: list[int]
+) -> list[Placed]:
+    if (rate := runs.learning_rate(planned)) is None:
+        return []
+    paths = runs.paths(planned)
+    return [(variant.job.varied(seed, rate), RunFolder(root / paths[seed])) for seed in seeds]
+
+
+def _with_paths(plan: Plan, variants: list[Variant], finder: RunFinder) -> Plan:
+    """The plan with a place for every run that it may need, whichever rates the sweep chooses."""
+
+    def placed(variant: Variant, planned: PlannedVariant) -> PlannedVariant:
+        def path(seed: int, rate: float) -> str:
+            return finder.locate(variant, variant.job.varied(seed, rate))
+
+        rates = plan.learning_rates or [planned.learning_rate]
+        return dataclasses.replace(
+            planned,
+            tuning_runs=[path(TUNING_SEED, rate) for rate in plan.learning_rates],
+            runs=[[path(seed, rate) for seed in plan.seeds] for rate in rates],
+            warnings=[*planned.warnings, *finder.warnings[variant.name]],
+        )
+
+    return dataclasses.replace(plan, variants=list(map(placed, variants, plan.variants)))
+
+
+def _plan(
+    name: str, study: Study, base: PreparedRun, variants: list[Variant], metric: str, command: str
+) -> Plan:
+    """The plan, with every variant checked, and no run placed yet."""
+    config, baseline = study.config, variants[0].job
+    notes = list(dict.fromkeys(note for v in variants for note in v.job.task.corpus.notes))
+    for note in notes:
+        logger.warning("%s", note)
+    references = baseline.task.references(config.split)
+    return Plan(
+        name=name,
+        metric=metric,
+        higher_is_better=baseline.task.metrics[metric],
+        split=config.split,
+        seeds=config.seed_list(baseline.config.seed),
+        max_seeds=config.seed_limit,
+        margin=config.margin,
+        learning_rates=sorted(config.learning_rates or ()),
+        grid=study.grid,
+        base=to_dict(base.config),
+        command=command,
+        references=files.finite({n: of[metric] for n, of in references.items() if metric in of}),
+        notes=notes,
+        environment=environment(variants[0].programs[0].mesh),
+        variants=[
+            PlannedVariant(
+                name=variant.name,
+                changes=variant.changes,
+                against=study.against.get(variant.name),
+                steps=variant.job.config.train.steps,
+                learning_rate=variant.job.config.optimizer.learning_rate,
+                parameters=int(variant.programs[0].parameters),
+                flops_per_token=float(
+                    flops_per_token(variant.job.task.model, variant.job.config.length)
+                ),
+                kv_cache_bytes=kv_cache_bytes(variant.job.task.model),
+                failed_checks=_check(variant),
+            )
+            for variant in variants
+        ],
+    )
 
 
 def _check(variant: Variant) -> list[str]:
@@ -128,23 +200,11 @@ def _check(variant: Variant) -> list[str]:
     return failed
 
 
-def _sweep(
-    runner: Runner, variants: list[Variant], rates: list[float], metric: str
-) -> dict[str, dict[float, float | None]]:
-    """Each variant's validation score at each rate, on the tuning seed."""
-    if not rates:
-        return {}
-    logger.info("Choosing each variant's rate on the seed %d.", TUNING_SEED)
-    wanted = [(v, [v.job.varied(TUNING_SEED, rate) for rate in rates]) for v in variants]
-    runner.complete(wanted)
-    return {
-        variant.name: {
-            rate: _score(runner.run_folder(variant, job).result(), "valid", metric)
-            for rate, job in zip(rates, jobs, strict=True)
-        }
-        for variant, jobs in wanted
-    }
-
-
-def _score(result: Any, split: str, metric: str) -> float | None:
-    return result[split][metric] if result["status"] == "finished" else None
+def _command(folder: str, out: str | os.PathLike[str], variants: list[Variant]) -> str:
+    """What trains the same study again in a new folder, from the present working directory."""
+    words = ["jaxformer", "ablate", os.path.join(folder, "study.yaml")]
+    if any(variant.job.computation for variant in variants):
+        loaded = [name for name in list(sys.modules) if name.startswith("jaxformer_plugin_")]
+        for path in [sys.modules[name].__file__ for name in loaded] or ["FILE.py"]:
+            words += ["--plugin", str(path)]
+    return shlex.join([*words, "--out", f"{os.fspath(out).rstrip('/')}-again"])

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar, Protocol
 
@@ -130,10 +131,12 @@ class Task(abc.ABC):
         """Matplotlib figures of a split's metrics, by name."""
         return {}
 
-    def total_loss(self, params: Any, split: str, devices: Devices) -> tuple[float, float]:
-        """The unsmoothed loss summed over a whole split, and its weight."""
+    def total_loss(
+        self, params: Any, split: str, devices: Devices, batches: int | None = None
+    ) -> tuple[float, float]:
+        """The unsmoothed loss summed over a split, or its first `batches`, and its weight."""
         score = functools.partial(_score, type(self).loss, self.model)
-        parts = list(self.each_batch(score, params, split, devices))
+        parts = list(itertools.islice(self.each_batch(score, params, split, devices), batches))
         total, weight = np.sum(np.array(parts, np.float64), axis=0)
         return float(total), float(weight)
 

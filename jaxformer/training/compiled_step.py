@@ -53,7 +53,7 @@ class CompiledStep:
         self.step_together = jax.jit(self._step_together, donate_argnums=0)
         # Made inside the compiled function, the state is never whole on any one device.
         self._start = jax.jit(
-            self._fresh_state,
+            self.fresh_state,
             donate_argnums=2,
             out_shardings=placement,
             compiler_options=cpu.init_compiler_options(self.parameters) if self.on_cpu else None,
@@ -81,7 +81,8 @@ class CompiledStep:
         automatic = cpu.micro_batches(rows, rows * length) if self.on_cpu else 1
         return self.config.train.micro_batches or automatic
 
-    def _fresh_state(self, seed: jax.Array, rate: jax.Array, given: dict[str, Any]) -> TrainState:
+    def fresh_state(self, seed: jax.Array, rate: jax.Array, given: dict[str, Any]) -> TrainState:
+        """`start`, not yet compiled."""
         # The step folds in its own number, which is never this one.
         key = jax.random.fold_in(jax.random.key(seed), np.uint32(2**32 - 1))
         state = TrainState.create(init_params(self.model, key) | given, self.optimizer, seed)

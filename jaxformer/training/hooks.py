@@ -1,4 +1,4 @@
-"""What a trainer does between steps. Validation and saving are the two built-in hooks."""
+"""What a trainer does between steps. Validation and saving are built-in hooks."""
 
 import contextlib
 import dataclasses
@@ -46,6 +46,26 @@ class Validation(Hook):
     def measure(self, state: TrainState) -> dict[str, Any]:
         total, weight = self.task.total_loss(state.params, "valid", self.sharder)
         return {"valid_loss": total / weight if weight else math.nan}
+
+
+@dataclasses.dataclass
+class SampledValidation(Hook):
+    """Logs the loss on the first two validation batches about eight times, which costs little."""
+
+    task: Task
+    sharder: BatchSharder
+    train: TrainConfig
+
+    def is_due(self, step: int) -> bool:
+        # Only at steps that the log has anyway, so that its training losses stay as they are.
+        every = self.train.log_every * math.ceil(self.train.steps / 8 / self.train.log_every)
+        return "valid" in self.task.corpus.splits and (
+            step % every == 0 or step == self.train.steps
+        )
+
+    def measure(self, state: TrainState) -> dict[str, Any]:
+        total, weight = self.task.total_loss(state.params, "valid", self.sharder, batches=2)
+        return {"valid_sample_loss": total / weight if weight else math.nan}
 
 
 @dataclasses.dataclass

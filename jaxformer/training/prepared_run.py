@@ -28,6 +28,7 @@ from jaxformer.runs.stored_model import (
     read_model,
 )
 from jaxformer.tasks import TASKS, Task
+from jaxformer.training.computation import Computation, trace_computation
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class PreparedRun:
     task: Task
     initial: dict[str, Any]
     hashes: dict[str, str]
+    computation: Computation | None = None  # Only with plug-ins; a config says all about the rest.
 
     @property
     def identity(self) -> Settings:
@@ -122,7 +124,8 @@ def prepare_run(settings: Settings, folder: RunFolder | None = None) -> Prepared
         for leaf in jax.tree.leaves(initial):
             digest.update(np.ascontiguousarray(leaf).data)
         hashes["initial weights"] = digest.hexdigest()
-    return PreparedRun(config, task, initial, hashes)
+    computation = trace_computation(task) if stored_plugin_hashes(config.model) else None
+    return PreparedRun(config, task, initial, hashes, computation)
 
 
 def with_vocabulary(config: RunConfig, settings: Settings, tokens: int) -> RunConfig:

@@ -5,12 +5,14 @@ import dataclasses
 import logging
 from typing import Any
 
-from jaxformer.config import RunConfig, from_dict, to_dict
+from jaxformer.config import RunConfig, Settings, from_dict, to_dict
+from jaxformer.config.registry import SOURCE_OF
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
 from jaxformer.runs import files
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder, differences, identity
+from jaxformer.training.computation import read_record
 from jaxformer.training.prepared_run import PreparedRun
 
 logger = logging.getLogger(__name__)
@@ -44,7 +46,7 @@ def check_same_run(folder: RunFolder, run: PreparedRun) -> None:
         old = identity(from_dict(RunConfig, folder.settings()), manifest.hashes)
     except InputError as error:
         raise InputError(f"{folder.path} holds a different run: {error}") from None
-    if changed := differences(old, run.identity):
+    if changed := _changes(folder, run, old):
         raise InputError(
             f"{folder.path} holds a different run, and nothing was changed:{changed}\n"
             "Choose another --out, or undo these changes to resume."
@@ -57,8 +59,21 @@ def check_same_run(folder: RunFolder, run: PreparedRun) -> None:
         )
 
 
+def _changes(folder: RunFolder, run: PreparedRun, old: Settings) -> str:
+    """Plug-ins are compared by what they compute, and by their source only if that is unknown."""
+    same = run.computation and run.computation.matches(read_record(folder))
+    if same is None:
+        return differences(old, run.identity)
+    settings = [{k: v for k, v in of.items() if SOURCE_OF not in k} for of in (old, run.identity)]
+    if (changed := differences(*settings)) or same:
+        return changed
+    return differences(old, run.identity) + (
+        "\n  its plug-ins compute something else: their code, a helper or a global has changed"
+    )
+
+
 def finished_result(folder: RunFolder, run: PreparedRun) -> dict[str, Any] | None:
-    """The stored result, if this run has nothing to add to it."""
+    """The stored result, if this run has nothing to add to it. It stands without its weights."""
     result = folder.result() if folder.holds_run() else None
     if result is None:
         return None
@@ -67,14 +82,15 @@ def finished_result(folder: RunFolder, run: PreparedRun) -> dict[str, Any] | Non
         same = (then["runtime"], then["train"]) == (now["runtime"], now["train"])
     else:
         same = result["step"] == run.config.train.steps and then["decoding"] == now["decoding"]
-        same = same and saved_steps(folder.checkpoints)[-1:] == [result["step"]]
     return result if same else None
 
 
 def lost_final_weights(folder: RunFolder, result: dict[str, Any], like: Any) -> bool:
-    """Whether a finished run's last checkpoint has since been damaged. `like` has its shapes."""
+    """Whether a finished run's last checkpoint is gone or damaged. `like` has its shapes."""
     if result["status"] != "finished":
         return False
+    if saved_steps(folder.checkpoints)[-1:] != [result["step"]]:
+        return True
     with contextlib.closing(Checkpoints(folder.checkpoints)) as stored:
         return stored.sound_params(result["step"], like) is None
 
@@ -95,6 +111,8 @@ def begin(folder: RunFolder, run: PreparedRun) -> None:
 def _write_record(folder: RunFolder, run: PreparedRun) -> None:
     if not folder.holds_run():
         folder.create(run.config, run.manifest, run.task.corpus.tokenizer)
+        if run.computation:
+            run.computation.record(folder)
         return
     manifest, planned = folder.manifest(), folder.settings()["train"]["steps"]
     reached, steps = max(saved_steps(folder.checkpoints), default=0), run.config.train.steps
@@ -108,6 +126,21 @@ def _write_record(folder: RunFolder, run: PreparedRun) -> None:
         if change not in manifest.replanned:
             replanned = [*manifest.replanned, change]
             folder.write_manifest(dataclasses.replace(manifest, replanned=replanned))
+    parts = folder.settings()["train"]["micro_batches"], run.config.train.micro_batches
+    model = run.config.model
+    if reached and parts[0] != parts[1] and (model.dropout or model.attention_dropout):
+        logger.warning(
+            "train.micro_batches changed from %s to %s, which draws other dropout masks. The "
+            "result will differ from that of an unbroken run, as with another seed.",
+            *(count or "automatic" for count in parts),
+        )
+    if run.computation:
+        if reached and run.computation.matches(read_record(folder)) is None:
+            logger.warning(
+                "The run was begun with other library versions or another precision, so only the "
+                "source file of its plug-ins could be compared, and not the code that they call."
+            )
+        run.computation.record(folder)
     with files.writing(folder.path):
         (folder.path / "result.json").unlink(missing_ok=True)
     folder.write_config(run.config)

@@ -79,7 +79,8 @@ def test_every_preset_is_valid():
     for name in presets():
         assert load_config(name).train.steps
     for name in presets("studies"):
-        _, base, variants = read_study(name)
+        study = read_study(name)
+        base, variants = study.base, study.variants
         configs = {from_dict(RunConfig, merge(base, changes)) for changes in variants.values()}
         assert len(configs) == len(variants), name
 

@@ -1,9 +1,10 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
-from jaxformer.studies.summary import VariantRuns, summarise
+from jaxformer.config import load_config, to_dict
+from jaxformer.studies.plan import as_json
+from jaxformer.studies.statistics import Rules
+from jaxformer.studies.summary import RunRecord, VariantRuns, summarise
 
 # One ruined variant beside differences up to 500 times smaller, as in a real ablation.
 VARIANTS = {
@@ -20,7 +21,7 @@ VARIANTS = {
 def make_results():
     """Builds a made-up study. `edits` maps a variant's position to the fields to replace."""
 
-    def make(edits=None, seeds=3, count=6, **study):
+    def make(edits=None, seeds=3, count=6, grid=None, **study):
         random = np.random.default_rng(0)
         steps = np.arange(10, 1201, 10)
         variants = []
@@ -30,20 +31,24 @@ def make_results():
                 0.69 * value + (5.7 - 0.69 * value) / (1 + steps / 40) + random.normal(0, 0.01, 120)
                 for value in values
             ]
-            variant = VariantRuns(
-                name=name,
-                changes=changes,
-                parameters=parameters,
-                flops_per_token=6.0 * parameters,
-                kv_cache_bytes=1536 * changes.get("model.layers", 4),
-                values=list(values),
-                seconds=[parameters / 1e5] * seeds,
-                curves=[list(zip(steps, curve, strict=True)) for curve in curves],
-                learning_rate=0.003,
-                sweep=None,
-                failed_checks=[],
-            )
-            variants.append(dataclasses.replace(variant, **(edits or {}).get(len(variants), {})))
+            fields = {
+                "name": name,
+                "changes": changes,
+                "parameters": parameters,
+                "flops_per_token": 6.0 * parameters,
+                "kv_cache_bytes": 1536 * changes.get("model.layers", 4),
+                "steps": 1200,
+                "learning_rate": 0.003,
+                "values": list(values),
+                "curves": [list(zip(steps.tolist(), curve, strict=True)) for curve in curves],
+                "skipped": [0] * seeds,
+            } | (edits or {}).get(len(variants), {})
+            measured = zip(*map(fields.pop, ("values", "curves", "skipped")), strict=False)
+            runs = [
+                RunRecord(i, value, parameters / 1e5, f"runs/{i}", 10**6, skips, curve, curve[::15])
+                for i, (value, curve, skips) in enumerate(measured)
+            ]
+            variants.append(VariantRuns(**fields, runs=runs))
         defaults = {
             "name": "classic",
             "metric": "bits_per_character",
@@ -51,11 +56,17 @@ def make_results():
             "split": "valid",
             "seeds": list(range(seeds)),
             "tuning_seed": None,
+            "max_seeds": None,
+            "missing_runs": 0,
+            "base": to_dict(load_config("lm-classic")),
+            "command": "jaxformer ablate runs/classic/study.yaml --out runs/classic-again",
             "margin": 0.02,
             "references": {"bigram": 3.4},
             "notes": [],
             "environment": {"jax": "0.10.2"},
         }
-        return summarise(variants, **defaults | study)
+        study = defaults | study
+        rules = Rules(False, study["margin"], max_seeds=study["max_seeds"])
+        return as_json(study | summarise(variants, rules, study["seeds"], grid=grid))
 
     return make

@@ -6,7 +6,8 @@ import pytest
 from rich.console import Console
 
 from jaxformer.reports import study_text
-from jaxformer.reports.study import study_csv, study_html, study_table
+from jaxformer.reports.study import study_files, study_table
+from jaxformer.reports.study_csv import variants_csv as study_csv
 
 SCRIPT = "</title><script>document.title='ran'</script>"
 TROUBLE = {
@@ -14,6 +15,10 @@ TROUBLE = {
     2: {"values": [1.0, 1.1, 1.05], "failed_checks": ["causality"]},
     3: {"values": [2.4, None, 2.5], "sweep": {0.001: 2.5, 0.003: 2.4, 0.01: None}},
 }
+
+
+def study_html(results):
+    return study_files(results)["report.html"]
 
 
 def printed(results, width=80):
@@ -41,7 +46,9 @@ def test_the_table_marks_what_needs_care(make_results):
     text = " ".join(printed(results).split())
     assert "inconclusive [1,2]" in text
     assert f"[1] About {results['variants'][1]['seeds_needed']} seeds" in text
-    assert "[2] Its best rate, 0.003, is at the edge of the grid (the highest tried)" in text
+    assert (
+        "[2] Its best learning rate, 0.003, is at the edge of the grid (the highest tried)" in text
+    )
     assert "better [3] LEAKS" in text
     assert "[3] Failed the causality check" in text
     for phrase in ("unadjusted and cover seeds only", "bigram 3.400", "seed 3", "A note."):
@@ -79,7 +86,7 @@ def test_csv_holds_the_exact_numbers(make_results):
     assert records[5]["changes"] == "model.residual=false"
 
 
-@pytest.mark.parametrize("name", ["=1+1", "+rope", "-ffn", "@x", '\t=1,"a"'])
+@pytest.mark.parametrize("name", ["=1+1", "+rope", "-ffn", "@x", ' =1,"a"'])
 def test_csv_names_are_not_formulas(make_results, name):
     records = list(csv.DictReader(io.StringIO(study_csv(make_results({1: {"name": name}})))))
     assert records[1]["name"] == f"'{name}"
@@ -92,7 +99,7 @@ def test_the_page_escapes_text_and_holds_everything(make_results):
     )
     assert "<script" not in page
     assert "://" not in page
-    assert page.count('src="data:image/png;base64,') == 2
+    assert page.count('src="data:image/png;base64,') == 4
     assert page.count('class="chosen"') == 2
     for phrase in ("&lt;script&gt;", "model.heads=1", ">leaks<", "unadjusted", "Seed 2"):
         assert phrase in page
@@ -101,10 +108,11 @@ def test_the_page_escapes_text_and_holds_everything(make_results):
 @pytest.mark.parametrize(
     ("study", "figures"),
     [
-        ({"seeds": 1, "count": 2, "margin": None}, 2),
-        ({"count": 1}, 1),
-        ({"count": 2, "edits": {0: {"values": [None] * 3}}}, 1),
-        ({"count": 1, "edits": {0: {"values": [None] * 3, "curves": [], "seconds": []}}}, 0),
+        ({"seeds": 1, "count": 2, "margin": None}, 4),
+        ({"count": 1}, 3),
+        ({"count": 2, "edits": {0: {"values": [None] * 3}}}, 3),
+        ({"count": 1, "edits": {0: {"values": [None] * 3, "curves": [[]] * 3}}}, 0),
+        ({"count": 2, "edits": {1: {"values": [], "parameters": None}}, "missing_runs": 3}, 3),
     ],
 )
 def test_studies_with_little_to_show(make_results, study, figures):
@@ -132,6 +140,6 @@ def test_the_page_in_a_browser(make_results, tmp_path):
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
         assert page.locator("#results tbody th").nth(1).inner_text() == SCRIPT
-        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True, True]
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 4
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]

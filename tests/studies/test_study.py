@@ -7,12 +7,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from scipy import stats
 
 import jaxformer as jf
 from jaxformer.config.registry import load_plugin
 from jaxformer.studies import runner
 from jaxformer.studies.expansion import expand
+from jaxformer.studies.reuse import RunFinder
 from jaxformer.training.compiled_step import CompiledStep
 
 PLUGINS = Path(__file__).parent.parent / "plugins"
@@ -147,7 +149,7 @@ def test_an_accelerator_batches_seeds_only_if_that_measures_faster(
     assert np.isfinite(runner.time_seeds(program, jobs, steps=1)).all()
     program.on_cpu = False
     monkeypatch.setattr(runner, "time_seeds", lambda *arguments: seconds)
-    assert runner.Runner(None, None, None, None, None)._batches_seeds(program, jobs) == batched
+    assert runner.Runner(None, None, None, None)._batches_seeds(program, jobs) == batched
 
 
 @pytest.mark.parametrize(
@@ -163,10 +165,10 @@ def test_the_other_tasks(task, metric, tiny, tmp_path):
     ]
 
 
-def test_runs_of_different_precision_or_runtime_have_different_folders(tiny):
+def test_runs_of_different_precision_or_runtime_have_different_folders(tiny, tmp_path):
     changes = [{}, {"runtime.precision": "bfloat16"}, {"runtime.remat": True}, {"model.heads": 2}]
     variants = [expand(tiny(), {"same name": change})[0] for change in changes]
-    paths = [variant.run_path(variant.job) for variant in variants]
+    paths = [RunFinder(epath.Path(tmp_path), [v]).locate(v, v.job) for v in variants]
     assert len(set(paths)) == 3
     assert paths[0] == paths[3]
 

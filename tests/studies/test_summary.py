@@ -1,61 +1,36 @@
-import dataclasses
 import json
 import math
 
 import numpy as np
 import pytest
 
-from jaxformer.config import FORMAT_VERSION
-from jaxformer.studies.summary import VariantRuns, best_rate, summarise
-
-FULL = VariantRuns(
-    name="full",
-    changes={},
-    parameters=100,
-    flops_per_token=600.0,
-    kv_cache_bytes=None,
-    values=[2.0, 2.2, 2.1],
-    seconds=[1.0, 2.0, 6.0],
-    curves=[],
-    learning_rate=0.01,
-    sweep=None,
-    failed_checks=[],
-)
+from jaxformer.studies.plan import as_json
+from jaxformer.studies.statistics import Rules
+from jaxformer.studies.summary import RunRecord, VariantRuns, best_rate, summarise
 
 
-def study(tuning_seed=None, **changes):
-    return summarise(
-        [FULL, dataclasses.replace(FULL, name="other", **changes)],
-        name="demo",
-        metric="loss",
-        higher_is_better=False,
-        split="valid",
-        seeds=[0, 1, 2],
-        tuning_seed=tuning_seed,
-        margin=None,
-        references={"bigram": np.float32(3.5)},
-        notes=[],
-        environment={},
-    )
+def variant(name, values=(2.0, 2.2, 2.1), curves=([], [], []), changes=None, **fields):
+    runs = [
+        RunRecord(seed, value, seconds=[1.0, 2.0, 6.0][seed % 3], tokens=10, curve=curves[seed % 3])
+        for seed, value in enumerate(values)
+    ]
+    return VariantRuns(name, changes or {}, 100, 600.0, None, 30, 0.01, runs, **fields)
+
+
+def study(**fields):
+    variants = [variant("full"), variant("other", **fields)]
+    return as_json(summarise(variants, Rules(higher_is_better=False), [0, 1, 2]))
 
 
 def other(**changes):
     return study(**changes)["variants"][1]
 
 
-def test_the_stored_keys():
-    results = study(values=[3.0, 3.3, 3.0])
-    assert results["format_version"] == FORMAT_VERSION
-    assert " ".join(results) == (
-        "format_version name metric higher_is_better split seeds tuning_seed margin variants "
-        "references notes environment"
-    )
-    row = results["variants"][1]
-    assert " ".join(row) == (
-        "name changes values verdict mean difference interval p_value p_adjusted p_equivalence "
-        "p_equivalence_adjusted seeds_needed note failed_checks parameters flops_per_token "
-        "kv_cache_bytes seconds learning_rate sweep rate_at_edge curve"
-    )
+def test_a_row():
+    row = other(values=[3.0, 3.3, 3.0])
+    assert (row["against"], row["steps"], row["train_flops"]) == ("full", 30, 6000)
+    assert row["differences"] == pytest.approx([1.0, 1.1, 0.9])
+    assert row["standard_deviation"] == pytest.approx(math.sqrt(0.03))
     assert (row["mean"], row["difference"], row["seconds"]) == pytest.approx((3.1, 1.0, 3.0))
     assert row["verdict"] == "worse"
 
@@ -63,7 +38,6 @@ def test_the_stored_keys():
 def test_results_are_strict_json_whatever_went_wrong():
     results = study(
         values=[np.float32(2), math.nan, None],
-        seconds=[],
         curves=[[(1, math.inf)], [(1, None)], []],
         sweep={0.1: math.nan},
         changes={"data.train": ("a", "b"), "model.options.cap": math.inf},
@@ -106,10 +80,3 @@ def test_long_curves_are_averaged_down_to_the_last_step():
     curve = other(curves=[[(step, step) for step in range(1, 1001)]] * 3)["curve"]
     assert curve["steps"] == list(range(10, 1001, 10))
     assert curve["mean"] == curve["low"] == [step - 4.5 for step in curve["steps"]]
-
-
-def test_seeds_must_be_complete_and_apart_from_tuning():
-    with pytest.raises(ValueError, match="each seed"):
-        study(values=[1.0])
-    with pytest.raises(ValueError, match="chose the rates"):
-        study(tuning_seed=2)

@@ -1,0 +1,96 @@
+"""A study as CSV files at full precision. What is unknown is left empty."""
+
+import csv
+import io
+from typing import Any
+
+from jaxformer.config.files import flatten
+from jaxformer.config.variants import as_text
+from jaxformer.reports import study_text
+from jaxformer.reports.study_text import Results
+
+_COPIED_COLUMNS = (
+    "p_value",
+    "p_adjusted",
+    "p_equivalence",
+    "p_equivalence_adjusted",
+    "verdict",
+    "seeds_needed",
+    "parameters",
+    "flops_per_token",
+    "kv_cache_bytes",
+    "seconds",
+    "learning_rate",
+    "rate_at_edge",
+)
+# After the seeds' columns, so that the earlier columns keep their positions.
+_LAST_COLUMNS = ("against", "standard_deviation", "steps", "skipped_steps", "train_flops")
+
+
+def variants_csv(results: Results) -> str:
+    """One row for each variant."""
+    records = []
+    for variant in results["variants"]:
+        low, high = variant["interval"] or (None, None)
+        values = dict(zip(variant["seeds"], variant["values"], strict=True))
+        records.append(
+            {
+                "name": variant["name"],
+                "metric": results["metric"],
+                "mean": variant["mean"],
+                "difference": variant["difference"],
+                "interval_low": low,
+                "interval_high": high,
+                **{key: variant[key] for key in _COPIED_COLUMNS},
+                "failed_checks": " ".join(variant["failed_checks"]),
+                "changes": " ".join(study_text.settings(variant["changes"])),
+                "note": " ".join(study_text.remarks(results, variant)),
+                **{f"seed_{seed}": values.get(seed) for seed in results["seeds"]},
+                **{key: variant[key] for key in _LAST_COLUMNS},
+            }
+        )
+    return _csv(records)
+
+
+def runs_csv(results: Results) -> str:
+    """One row for each run behind a verdict, and a column for each key that a variant changes."""
+    base = flatten(results["base"])
+    factors = {key: base.get(key) for v in results["variants"] for key in v["changes"]}
+    records = []
+    for variant in results["variants"]:
+        levels = {key: _level(value) for key, value in (factors | variant["changes"]).items()}
+        for index, value in enumerate(variant["values"]):
+            if variant["runs"][index]:
+                records.append(
+                    {
+                        "variant": variant["name"],
+                        **levels,
+                        "seed": variant["seeds"][index],
+                        results["metric"]: value,
+                        "status": "diverged" if value is None else "finished",
+                        **{key: variant[key] for key in ("learning_rate", "parameters", "steps")},
+                        **{key: each[index] for key, each in variant["each_run"].items()},
+                        "folder": variant["runs"][index],
+                    }
+                )
+    return _csv(records)
+
+
+def _level(value: Any) -> Any:
+    """A factor's value. Null is spelled out, since an empty cell would read as missing data."""
+    return value if type(value) in (int, float) else as_text(value)
+
+
+def _csv(records: list[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for row in [list(record) for record in records[:1]] + [list(r.values()) for r in records]:
+        writer.writerow(map(_inert, study_text.printable(row)))
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    """Marks text that a spreadsheet would run as a formula. Numbers pass through as numbers."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{cell}"
+    return cell
