@@ -70,7 +70,7 @@ def measure_jaxformer(config: RunConfig, tokens: Any, options: argparse.Namespac
     from jaxformer.analysis.costs import flops_per_token
     from jaxformer.distributed.mesh import build_mesh
     from jaxformer.models import LanguageModel
-    from jaxformer.nn.kernels import planned_kernel
+    from jaxformer.planning.kernel import planned_kernel
     from jaxformer.training.compiled_step import CompiledStep
 
     device, model = jax.devices()[0], LanguageModel(config.model, config.runtime)

@@ -17,7 +17,7 @@ from jaxformer.api.resolve import without_data
 from jaxformer.config import read_settings
 from jaxformer.distributed import cpu
 from jaxformer.distributed.mesh import build_mesh
-from jaxformer.nn.stack import scans
+from jaxformer.nn.runtime import resolve
 from jaxformer.studies.runner import time_seeds
 from jaxformer.tasks import TASKS
 from jaxformer.training.compiled_step import CompiledStep
@@ -51,7 +51,7 @@ def depth(scratch: Path) -> dict[str, float]:
         with jax.set_mesh(program.mesh):
             program.step.lower(program.abstract_state, batch).compile()
         name = (
-            f"{layers} layers, {'scanned' if scans(config.model, config.runtime) else 'unrolled'}"
+            f"{layers} layers, {'scanned' if resolve(config.runtime).scans(layers) else 'unrolled'}"
         )
         seconds[name] = time.perf_counter() - start
     return dict(list(seconds.items())[1:])

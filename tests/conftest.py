@@ -53,6 +53,20 @@ def only_loopback_downloads(monkeypatch):
     monkeypatch.setattr(urllib.request, "urlopen", guarded)
 
 
+def isolated_registry():
+    """What a test registers is gone after it, and so is what a file's fixtures register."""
+    from jaxformer.config import registry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_registered", dict(registry._registered))
+        patch.setattr(sys, "path", list(sys.path))
+        yield
+
+
+registry_of_file = pytest.fixture(isolated_registry, scope="module", autouse=True, name="of_file")
+registry_of_test = pytest.fixture(isolated_registry, autouse=True, name="of_test")
+
+
 @pytest.fixture(scope="session")
 def random_variables():
     """Makes variables for a model with NumPy. No leaf is 0 or 1, so every weight matters."""

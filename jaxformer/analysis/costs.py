@@ -5,15 +5,17 @@ those in its window; the causal mask earns no discount. Training costs three for
 translator's "token" is one target token and one source token, in texts of equal length.
 """
 
+import collections
 import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
-from jaxformer.config import ModelConfig
-from jaxformer.config.model import GATED
+from jaxformer.config import ModelConfig, to_dict
+from jaxformer.config.files import flatten
+from jaxformer.config.layers import is_group, layer_configs, layer_groups, layer_kinds
+from jaxformer.config.registry import lookup
 from jaxformer.errors import InputError
 from jaxformer.models import (
     Classifier,
@@ -25,8 +27,10 @@ from jaxformer.models import (
     init_cache,
     param_shapes,
 )
+from jaxformer.nn import Block, Costs, MultiHeadAttention, Workload
 from jaxformer.nn.attention import attention_class
-from jaxformer.nn.block import compute_dtype
+from jaxformer.nn.costs import total
+from jaxformer.nn.runtime import resolve
 
 FAMILIES = {
     LanguageModel: "language_model",
@@ -73,7 +77,8 @@ def flops_per_token(model: Model, length: int) -> float:
 def kv_cache_bytes(model: Model) -> int | None:
     """What each decoded token adds to the cache, or None if the model does not decode."""
     decoder = stacks(model)[-1]
-    if decoder.name != "decoder" or not hasattr(attention_class(decoder.config), "empty_cache"):
+    mixers = [attention_class(kind) for kind in layer_kinds(decoder.config)]
+    if decoder.name != "decoder" or not all(hasattr(mixer, "empty_cache") for mixer in mixers):
         return None
 
     def size(capacity: int) -> int:
@@ -90,24 +95,41 @@ def activation_bytes(model: Model, rows: int, length: int, dense_attention: bool
     `dense_attention` adds the weights of every query and key, which only the reference kernel
     holds. Parameters, gradients and the optimizer's state are not included.
     """
-    size = jnp.dtype(compute_dtype(model.runtime)).itemsize
+    size = resolve(model.runtime).dtype.itemsize
     kept, recomputed = 0, 0
     for stack in stacks(model):
-        config, stream = stack.config, stack.config.width * _FLOAT32
-        # Each sub-layer keeps its input. Attention keeps queries, keys, values and their mix.
-        features = 2 * (config.heads + config.resolved_kv_heads) * config.resolved_head_dim
-        scores = config.heads * length * _FLOAT32 if dense_attention else 0
-        block = stack.attentions * (stream + features * size + scores)
-        if config.ffn != "none":
-            block += stream + (2 if config.ffn in GATED else 1) * config.resolved_ffn_width * size
+        blocks = layer_costs(
+            stack, Workload(length, stack.name == "decoder", size, dense_attention)
+        )
         if model.runtime.remat:
-            kept, recomputed = kept + config.layers * stream, max(recomputed, block)
+            kept += len(blocks) * stack.config.width * _FLOAT32
+            recomputed = max(recomputed, *(block.activation_bytes for block in blocks))
         else:
-            kept += config.layers * block
+            kept += total(*blocks).activation_bytes
     last = stacks(model)[-1]
     logits = last.config.vocab_size * _FLOAT32 if last.name == "decoder" else 0
     # With remat, the logits are gone before the first block is computed again.
     return rows * length * (kept + max(recomputed, logits))
+
+
+def layer_costs(stack: StackPlan, workload: Workload) -> list[Costs]:
+    """What each layer's block declares for one token, with its cross-attention."""
+
+    @functools.cache
+    def declared(config: ModelConfig) -> Costs:
+        own = getattr(lookup("block", config.block), "costs", Block.costs)(config, workload)
+        if not stack.cross:
+            return own
+        cross = MultiHeadAttention.costs(config.replace(window=None), workload)
+        return total(own, cross, Costs(activation_bytes=config.width * _FLOAT32))
+
+    return [declared(config) for config in layer_configs(stack.config)]
+
+
+def inactive_parameters(model: Model) -> int:
+    """How many weights a token does not meet, such as those of the experts that it skips."""
+    costs = [cost for stack in stacks(model) for cost in layer_costs(stack, Workload(1))]
+    return total(*costs).inactive_parameters
 
 
 def describe(model: Model, length: int | None = None) -> dict[str, Any]:
@@ -119,11 +141,22 @@ def describe(model: Model, length: int | None = None) -> dict[str, Any]:
     shapes = param_shapes(model)
     components = dict.fromkeys(COMPONENTS, 0)
     for path, leaf in flatten_dict(shapes).items():
-        components[_component(path)] += leaf.size
+        part = _component(path)
+        components[part] = components.get(part, 0) + leaf.size
     weights, attention = _forward_flops(model, shapes, length)
     cache = kv_cache_bytes(model)
     plans = stacks(model)
-    scores = [s.config.heads * length * length * _FLOAT32 for s in plans]
+
+    def kept(stack: StackPlan, scores: bool) -> list[int]:
+        return [
+            c.activation_bytes for c in layer_costs(stack, Workload(length, keeps_scores=scores))
+        ]
+
+    scores = [
+        (length * (dense - fused), stack.attentions)
+        for stack in plans
+        for dense, fused in zip(kept(stack, True), kept(stack, False), strict=True)
+    ]
     return {
         "family": family(model),
         "position": config.position,
@@ -140,17 +173,17 @@ def describe(model: Model, length: int | None = None) -> dict[str, Any]:
         **_sizes(config),
         "decoder": _sizes(plans[-1].config) if len(plans) > 1 else None,
         "parameters": count_params(shapes),
+        "active_parameters": count_params(shapes) - inactive_parameters(model),
+        "layer_kinds": {stack.name: _kinds(stack.config) for stack in plans},
         "parameters_by_component": components,
         "length": length,
-        "precision": jnp.dtype(compute_dtype(model.runtime)).name,
+        "precision": resolve(model.runtime).dtype.name,
         "flops_per_token": 3 * (weights + attention),
         "forward_flops_per_token": weights + attention,
         "attention_flops_share": attention / (weights + attention),
         "kv_cache_bytes": cache,
-        "attention_bytes_per_layer": max(scores),
-        "attention_bytes": sum(
-            s.config.layers * s.attentions * one for s, one in zip(plans, scores, strict=True)
-        ),
+        "attention_bytes_per_layer": max(size // attentions for size, attentions in scores),
+        "attention_bytes": sum(size for size, _ in scores),
     }
 
 
@@ -165,13 +198,30 @@ def _sizes(config: ModelConfig) -> dict[str, int | None]:
     }
 
 
+def _kinds(config: ModelConfig) -> list[dict[str, Any]]:
+    """For each kind of layer, its layers and the settings in which it differs from the config."""
+    plain = flatten(to_dict(config.replace(first_layers=(), layer_pattern=())))
+    members = collections.defaultdict(list)
+    for index, layer in enumerate(layer_configs(config)):
+        members[layer].append(index)
+    return [
+        {
+            "layers": own,
+            "changes": {k: v for k, v in flatten(to_dict(kind)).items() if v != plain.get(k)},
+        }
+        for kind, own in members.items()
+    ]
+
+
 def _component(path: tuple[str, ...]) -> str:
     if path[0].endswith("embedding"):
         return "embedding"
     if path[0] in ("head", "pooler"):
         return "head"
-    part = path[2] if path[1] == "blocks" else path[1]
-    return "norm" if part.endswith("_norm") else part
+    part = path[2] if is_group(path[1]) else path[1]
+    if part.endswith("_norm"):
+        return "norm"
+    return "position" if part.startswith("position") else part if part in COMPONENTS else "block"
 
 
 def _forward_flops(model: Model, shapes: Any, length: int) -> tuple[float, float]:
@@ -180,13 +230,11 @@ def _forward_flops(model: Model, shapes: Any, length: int) -> tuple[float, float
     for stack in stacks(model):
         config = stack.config
         # From the shapes, so that a registered variant's matrices count too. Axis 0 is the layer.
-        leaves = jax.tree.leaves(shapes[stack.name]["blocks"])
-        weights += 2 * sum(leaf.size for leaf in leaves if leaf.ndim > 2)
-        keys = length
-        if config.window:
-            keys = min(length, config.window if stack.name == "decoder" else 2 * config.window - 1)
-        keys += length if stack.cross else 0
-        attention += 4 * config.layers * config.heads * config.resolved_head_dim * keys
+        leaves = jax.tree.leaves([shapes[stack.name][g.name] for g in layer_groups(config)])
+        declared = total(*layer_costs(stack, Workload(length, stack.name == "decoder")))
+        matrices = sum(leaf.size for leaf in leaves if leaf.ndim > 2)
+        weights += 2 * (matrices - declared.inactive_parameters)
+        attention += declared.flops
     if stack.name == "decoder":
         weights += 2 * config.width * config.vocab_size
     elif isinstance(model, Classifier):  # Once for the whole row.

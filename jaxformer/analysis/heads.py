@@ -21,7 +21,8 @@ class Attention:
     entropy: [layers, heads], in bits, averaged over the queries that have a choice of keys.
     max_entropy: what a perfectly uniform head would have under the same mask.
     flags: {"layer", "head", "flag", "key"} for each "uniform" or "stuck" head, where `key` is the
-        position on which it is stuck. None if the text is too short to tell.
+        position on which it is stuck. A head that its layer lacks, or that gives no weights, is
+        "absent", and has zeros. None if the text is too short to tell.
     """
 
     queries: list[str]
@@ -33,22 +34,30 @@ class Attention:
 
 
 def study_heads(
-    weights: np.ndarray, allowed: np.ndarray, queries: list[str], keys: list[str]
+    weights: Any, allowed: np.ndarray, queries: list[str], keys: list[str]
 ) -> Attention:
-    """Judges `weights` [layers, heads, query, key] against the mask `allowed` [query, key]."""
-    choices = allowed.sum(-1)
-    free = choices > 1
-    if not free.any():
-        return Attention(queries, keys, weights, np.zeros(weights.shape[:2]), 0.0, None)
-    most = float(np.log2(choices[free]).mean())
-    entropy, flags = np.zeros(weights.shape[:2]), []
+    """Judges each layer's `weights` [heads, query, key], or None, against the mask.
+
+    allowed: [query, key], or [layers, query, key] where the layers' windows differ.
+    """
+    heads = max(len(layer) for layer in weights if layer is not None)
+    maps = np.zeros((len(weights), heads, *allowed.shape[-2:]), np.float32)
+    choices = np.broadcast_to(allowed.sum(-1), (len(weights), len(queries)))
+    entropy, most, flags = np.zeros(maps.shape[:2]), 0.0, []
     for layer, head in np.ndindex(*entropy.shape):
-        rows = weights[layer, head, free]
+        free, place = choices[layer] > 1, {"layer": layer, "head": head}
+        if weights[layer] is None or head >= len(weights[layer]):
+            flags.append(place | {"flag": "absent", "key": None})
+            continue
+        maps[layer, head] = weights[layer][head]
+        if not free.any():
+            continue
+        rows, uniform = weights[layer][head][free], float(np.log2(choices[layer, free]).mean())
         entropy[layer, head] = (rows * -np.log2(np.where(rows > 0, rows, 1))).sum(-1).mean()
-        share, place = rows.mean(0), {"layer": layer, "head": head}
+        share, most = rows.mean(0), max(most, uniform)
         if share.max() >= STUCK:
             flags.append(place | {"flag": "stuck", "key": int(share.argmax())})
-        elif 2 ** -abs(entropy[layer, head] - most) >= UNIFORM:
+        elif 2 ** -abs(entropy[layer, head] - uniform) >= UNIFORM:
             flags.append(place | {"flag": "uniform", "key": None})
-    judged = free.sum() >= MIN_QUERIES
-    return Attention(queries, keys, weights, entropy, most, flags if judged else None)
+    judged = (choices > 1).sum(-1).max() >= MIN_QUERIES
+    return Attention(queries, keys, maps, entropy, most, flags if judged else None)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxformer.analysis.costs import StackPlan, family, stacks
 from jaxformer.analysis.heads import Attention, study_heads
 from jaxformer.analysis.measuring import SUBLAYERS, measure
+from jaxformer.config.layers import layer_configs
 from jaxformer.errors import InputError, suggest
 from jaxformer.models import Model
 from jaxformer.nn import Mask
@@ -92,7 +93,7 @@ class Findings:
         plans = stacks(model)
         token = pick("token", token, len(passages[-1].ids))
         layer = pick("layer", layer, plans[-1].config.layers)
-        head = pick("head", head, plans[-1].config.heads)
+        head = pick("head", head, layer_configs(plans[-1].config)[layer].heads)
         rows = [np.asarray([passage.ids], np.int32) for passage in passages]
         found = jax.device_get(measure(model, variables, *rows))
 
@@ -226,14 +227,13 @@ def _stream(found: dict[str, Any], stack: str, passage: Passage) -> Stream:
 def _attention(
     found: dict[str, Any], plan: StackPlan, tokens: list[str], source: list[str]
 ) -> dict[str, Attention]:
-    own = Mask(causal=plan.name == "decoder", window=plan.config.window)
+    own = [Mask(plan.name == "decoder", layer.window) for layer in layer_configs(plan.config)]
     kinds = {}
-    for kind, mask, keys in (("attention", own, tokens), ("cross_attention", Mask(), source)):
+    for kind, masks, keys in (("attention", own, tokens), ("cross_attention", [Mask()], source)):
         name = f"{plan.name}.{kind}"
         if f"{name}.weights" in found:
-            allowed = np.asarray(_dense(mask, len(tokens), len(keys)))[0, 0]
-            weights = np.asarray(found[f"{name}.weights"], np.float32)
-            kinds[name] = study_heads(weights, allowed, tokens, keys)
+            allowed = np.stack([_dense(mask, len(tokens), len(keys))[0, 0] for mask in masks])
+            kinds[name] = study_heads(found[f"{name}.weights"], allowed, tokens, keys)
     return kinds
 
 

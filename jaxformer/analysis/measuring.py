@@ -32,7 +32,8 @@ def measure(model: Model, variables: Any, *tokens: jax.Array) -> dict[str, Any]:
     """Arrays by name, from one row of `tokens` [1, length] for each stack.
 
     STACK.stream: [layers + 1, length], the lengths entering each block and leaving the last.
-    STACK.SUBLAYER.update: [layers, length]. STACK.SUBLAYER.weights: [layers, heads, query, key].
+    STACK.SUBLAYER.update: [layers, length].
+    STACK.SUBLAYER.weights: for each layer, [heads, query, key], or None if it gives no weights.
     lens: probabilities and ids, each [layers + 1, length or 1, predictions]; None without a head.
     """
     _, seen = trace(model, variables, *tokens)
@@ -43,10 +44,16 @@ def measure(model: Model, variables: Any, *tokens: jax.Array) -> dict[str, Any]:
         stream = jnp.concatenate([seen[f"{stack.name}.{name}"] for name in names])
         found[f"{stack.name}.stream"] = _length(stream)
         for part in (f"{sub}.{what}" for sub in SUBLAYERS for what in ("update", "weights")):
-            if f"{stack.name}.0.{part}" in seen:
-                values = jnp.concatenate([seen[f"{stack.name}.{n}.{part}"] for n in layers])
-                is_update = part.endswith("update")
-                found[f"{stack.name}.{part}"] = _length(values) if is_update else values
+            each = [seen.get(f"{stack.name}.{n}.{part}") for n in layers]
+            if all(value is None for value in each):
+                continue
+            if part.endswith("update"):  # A layer that lacks the sub-layer adds nothing.
+                updates = [jnp.zeros_like(stream[:1]) if x is None else x for x in each]
+                found[f"{stack.name}.{part}"] = _length(jnp.concatenate(updates))
+            else:
+                found[f"{stack.name}.{part}"] = [
+                    None if x is None else x[0].astype(jnp.float32) for x in each
+                ]
     found["lens"] = None if isinstance(model, Encoder) else _lens(model, variables, stack, stream)
     return found
 

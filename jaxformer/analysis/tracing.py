@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from flax.traverse_util import flatten_dict
 
+from jaxformer.analysis.costs import stacks
+from jaxformer.config.layers import layer_groups
 from jaxformer.errors import InputError
 from jaxformer.models import Model
 from jaxformer.nn.recording import COLLECTION
@@ -35,16 +37,22 @@ def trace(
         raise InputError("A call with a cache cannot be traced. Pass the whole sequence instead.")
     output, state = model.apply(variables, *inputs, mutable=[COLLECTION], **keywords)
 
+    return output, _by_name(model, state.get(COLLECTION, {}))
+
+
+def _by_name(model: Model, recorded: Any) -> dict[str, Any]:
+    layers = {(s.name, g.name): g.layers for s in stacks(model) for g in layer_groups(s.config)}
     activations = {}
-    for (owner, *path), value in flatten_dict(state.get(COLLECTION, {})).items():
+    for path, value in flatten_dict(recorded).items():
         if isinstance(value, tuple) and len(value) == 1:  # As a variant's own `sow` leaves it.
             (value,) = value
-        if path[:1] != ["blocks"]:
-            activations[".".join([owner, *path])] = value
+        if path[:2] not in layers:
+            activations[".".join(path)] = value
             continue
-        name = path[1].replace("_update", ".update") if len(path) == 2 else ".".join(path[1:])
-        for layer in range(len(jax.tree.leaves(value)[0])):
-            activations[f"{owner}.{layer}.{name}"] = jax.tree.map(operator.itemgetter(layer), value)
-        if name == "input":
-            activations[f"{owner}.embedding"] = activations[f"{owner}.0.input"]
-    return output, activations
+        name = path[2].replace("_update", ".update") if len(path) == 3 else ".".join(path[2:])
+        for row, layer in enumerate(layers[path[:2]]):
+            activations[f"{path[0]}.{layer}.{name}"] = jax.tree.map(operator.itemgetter(row), value)
+    for stack in stacks(model):
+        if f"{stack.name}.0.input" in activations:
+            activations[f"{stack.name}.embedding"] = activations[f"{stack.name}.0.input"]
+    return activations

@@ -11,7 +11,7 @@ from flax.core import unfreeze
 from jaxformer.api.loaded import LoadedModel
 from jaxformer.config import RunConfig
 from jaxformer.config.files import Overrides, parse_overrides
-from jaxformer.config.registry import stored_plugin_hashes
+from jaxformer.config.plugins import stored_plugin_hashes
 from jaxformer.data import Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.models import Classifier, Model, param_shapes

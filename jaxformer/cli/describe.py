@@ -25,6 +25,13 @@ def command(
         int | None,
         typer.Option(help="The sequence length for the costs. By default the shorter max_len."),
     ] = None,
+    weights: Annotated[
+        bool,
+        typer.Option(
+            help="List each weight's role, initialisation and optimizer.",
+            show_default="when the model uses a plug-in",
+        ),
+    ] = False,
     plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
@@ -39,14 +46,17 @@ def command(
     start(plugins)
     from jaxformer import api
     from jaxformer.analysis.costs import describe
-    from jaxformer.reports.description import description_table
+    from jaxformer.api.description import weights_of
+    from jaxformer.config.layers import plugins_of
+    from jaxformer.reports.description import description_table, weights_table
 
     models = [api.architecture(source, overrides) for source in sources]
     if length is None:
         length = min(model.config.max_len for model in models)
     found = []
     for source, model in zip(sources, models, strict=True):
-        found.append({"name": printable(source), **describe(model, length)})
+        table = weights_of(source, overrides, model)
+        found.append({"name": printable(source), **describe(model, length), "weights": table})
         if model.config.position == "learned" and length > model.config.max_len:
             message = "%s has only %d learned positions, so it cannot run at this length as it is."
             logger.warning(message, source, model.config.max_len)
@@ -54,3 +64,6 @@ def command(
         print_json(found[0] if len(found) == 1 else found)
     else:
         console().print(description_table(found))
+        for model, description in zip(models, found, strict=True):
+            if weights or plugins_of(model.config):
+                console().print("", weights_table(description))

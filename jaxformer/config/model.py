@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from jaxformer.config import registry
+from jaxformer.config.layers import layer_configs
 from jaxformer.config.schema import Count, Natural, Options, Positive, Probability, section
 from jaxformer.errors import InputError
 
@@ -39,6 +40,11 @@ class ModelConfig:
     max_len: Count = 128
     width: Count = 192
     layers: Count = 4
+
+    # The block, and how layers differ: overrides for the first few, then ones that repeat
+    block: str = "standard"
+    first_layers: tuple[OptionsLike, ...] = ()
+    layer_pattern: tuple[OptionsLike, ...] = ()
 
     # Attention
     attention: str = "standard"
@@ -101,7 +107,7 @@ class ModelConfig:
     options: OptionsLike = dataclasses.field(default_factory=Options)
 
     def __post_init__(self) -> None:
-        for kind in registry.BUILT_IN:
+        for kind in registry.MODEL_KINDS:
             registry.check_name(kind, getattr(self, kind))
         for key, heads in (("heads", self.heads), ("decoder_heads", self.decoder_heads)):
             if heads is not None:
@@ -118,6 +124,8 @@ class ModelConfig:
                 "model.zero_init with model.residual=false makes every block output zero, so "
                 "nothing could be learned. Set model.zero_init=false."
             )
+        if self.first_layers or self.layer_pattern:
+            layer_configs(self)
 
     def _check_heads(self, key: str, heads: int) -> None:
         if self.head_dim is None and self.width % heads:

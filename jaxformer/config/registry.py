@@ -1,37 +1,103 @@
-"""The names a config may give to each part of the block, built in or registered by a user."""
+"""The parts that a config can name. Built-in parts and users' parts are looked up alike."""
 
 import hashlib
 import importlib.util
-import inspect
-import marshal
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from jaxformer.config.source_hash import source_hash
 from jaxformer.errors import InputError, suggest
 
-SOURCE_OF = "source of "
+T = TypeVar("T")
+
+# Listed here, so that a config can be checked before JAX is imported.
 BUILT_IN = {
     "attention": ("standard",),
     "ffn": ("gelu", "gelu_tanh", "relu", "relu2", "silu", "swiglu", "geglu", "none"),
     "norm": ("layernorm", "rmsnorm", "none"),
     "position": ("learned", "sinusoidal", "rope", "alibi", "relative", "none"),
+    "block": ("standard",),
+    "optimizer": ("adamw", "muon"),
+    "loss": ("cross_entropy",),
 }
+# The kinds that are Flax modules, each chosen by the field of `ModelConfig` with its name.
+MODEL_KINDS = ("attention", "ffn", "norm", "position", "block")
+# Users could register these names before they were built in, and keep their own.
+_YIELDING = {("attention", "latent"), ("attention", "gated_delta")}
 
-_registered: dict[tuple[str, str], tuple[type, str]] = {}
+_built_in: dict[tuple[str, str], Any] = {}
+_registered: dict[tuple[str, str], tuple[Any, str]] = {}
 
 
-def register(kind: str, name: str, module: type) -> None:
-    """Makes the Flax module class `module` available as `model.<kind>=<name>`.
+def register(kind: str, name: str, module: Any) -> None:
+    """Makes a part of your own available to configs under `name`.
 
-    `kind` is "attention", "ffn", "norm" or "position". docs/variants.md has each signature.
+    For "attention", "ffn", "norm", "position" and "block", `module` is a Flax module class. For
+    "optimizer" and "loss" it is a function. docs/variants.md has each signature.
     """
-    from flax import linen
-
     if kind not in BUILT_IN:
         raise InputError(f"Cannot register a {kind!r}. {suggest(kind, BUILT_IN)}")
-    if name in BUILT_IN[kind]:
+    if name in BUILT_IN[kind] and (kind, name) not in _YIELDING:
         raise InputError(f"{name!r} is a built-in {kind}. Register yours under another name.")
+    if kind in MODEL_KINDS:
+        _check_module(kind, module)
+    elif not callable(module):
+        wanted = "a learning rate, such as optax.lion" if kind == "optimizer" else "the logits"
+        raise InputError(f"Register a function of {wanted}, not a {type(module).__name__}.")
+    if registered(kind, name) is not module and "jax" in sys.modules and is_known(kind, name):
+        # Compiled programs are keyed by the config, which names the variant but not its code.
+        sys.modules["jax"].clear_caches()
+    _registered[kind, name] = (module, source_hash(module))
+
+
+def built_in(kind: str, *names: str) -> Callable[[T], T]:
+    """Decorates the part that serves these names of `BUILT_IN`."""
+
+    def provide(part: T) -> T:
+        _built_in.update({(kind, name): part for name in names})
+        return part
+
+    return provide
+
+
+def lookup(kind: str, name: str) -> Any:
+    """The part of that name: a user's if there is one, or else ours."""
+    if not is_known(kind, name):
+        check_name(kind, name)
+    return registered(kind, name) or _built_in[kind, name]
+
+
+def registered(kind: str, name: str) -> Any:
+    """What a user registered under `name`, or None."""
+    return _registered.get((kind, name), (None,))[0]
+
+
+def is_known(kind: str, name: str) -> bool:
+    """Whether a config may name this part."""
+    return name in BUILT_IN[kind] or (kind, name) in _registered
+
+
+def check_name(kind: str, name: str, key: str | None = None) -> None:
+    """Raises unless `name` is a known part of `kind`. `key` is the setting that names it."""
+    if not is_known(kind, name):
+        known = [*BUILT_IN[kind], *(n for k, n in _registered if k == kind)]
+        raise InputError(
+            f"{key or f'model.{kind}'} is {name!r}, which is neither built in nor registered. "
+            f"{suggest(name, known)} If it is your own variant, pass --plugin FILE.py "
+            f"or call jaxformer.register({kind!r}, {name!r}, ...) first."
+        )
+
+
+def source_hashes(parts: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """A hash of the source of each of these parts that is a user's, by "kind.name"."""
+    return {f"{k}.{n}": _registered[k, n][1] for k, n in parts if (k, n) in _registered}
+
+
+def _check_module(kind: str, module: Any) -> None:
+    from flax import linen
+
     if not (isinstance(module, type) and issubclass(module, linen.Module)):
         raise InputError(f"Register a subclass of flax.linen.Module, not {module!r}.")
     fields = list(module.__dataclass_fields__)
@@ -40,44 +106,14 @@ def register(kind: str, name: str, module: type) -> None:
             f"{module.__name__} is built as {module.__name__}(config), so its first field must be "
             "`config: jaxformer.ModelConfig`. Read your own settings from config.options."
         )
-    if kind == "attention" and fields[1] != "runtime":
+    base = {"attention": "MultiHeadAttention", "block": "Block"}.get(kind)
+    if base and fields[1] != "runtime":
         raise InputError(
-            f"An attention is built as {module.__name__}(config, runtime), so its second field "
-            "must be `runtime`. A subclass of jaxformer.nn.MultiHeadAttention has both."
+            f"This {kind} is built as {module.__name__}(config, runtime), so its second field "
+            f"must be `runtime`. A subclass of jaxformer.nn.{base} has both."
         )
     if kind == "position" and not hasattr(module, "signal"):
         raise InputError(f"{module.__name__} must be a subclass of jaxformer.nn.Position.")
-    if registered(kind, name) not in (None, module):
-        # Compiled programs are keyed by the config, which names the variant but not its code.
-        sys.modules["jax"].clear_caches()
-    _registered[kind, name] = (module, _source_hash(module))
-
-
-def registered(kind: str, name: str) -> Any:
-    """The class a user registered under `name`, or None."""
-    return _registered.get((kind, name), (None,))[0]
-
-
-def check_name(kind: str, name: str) -> None:
-    """Raises unless `name` is a known variant of `kind`."""
-    known = [*BUILT_IN[kind], *(n for k, n in _registered if k == kind)]
-    if name not in known:
-        raise InputError(
-            f"model.{kind} is {name!r}, which is neither built in nor registered. "
-            f"{suggest(name, known)} If it is your own variant, pass --plugin FILE.py "
-            f"or call jaxformer.register({kind!r}, {name!r}, ...) first."
-        )
-
-
-def plugin_hashes(config: Any) -> dict[str, str]:
-    """A hash of the source of each registered variant that the `ModelConfig` uses."""
-    used = [(kind, getattr(config, kind)) for kind in BUILT_IN]
-    return {f"{k}.{n}": _registered[k, n][1] for k, n in used if (k, n) in _registered}
-
-
-def stored_plugin_hashes(config: Any) -> dict[str, str]:
-    """`plugin_hashes`, under the keys that run.json gives them."""
-    return {SOURCE_OF + name: digest for name, digest in plugin_hashes(config).items()}
 
 
 def load_plugin(path: str | Path) -> None:
@@ -88,47 +124,8 @@ def load_plugin(path: str | Path) -> None:
     if not path.is_file() or spec is None:
         raise InputError(f"The plugin {path} is not a Python file. Give --plugin FILE.py.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:  # Last, so that a file there cannot hide a library.
+        sys.path.append(str(path.parent))
+    importlib.invalidate_caches()
     # From the source: cached bytecode would miss an edit made within the same second.
     exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-
-
-def _source_hash(module: type) -> str:
-    """Covers the whole file of the class and of its bases, since helpers there change it too."""
-    digest = hashlib.sha256()
-    for cls in module.__mro__:
-        if cls.__module__.split(".")[0] in ("builtins", "flax", "jaxformer"):
-            continue
-        try:
-            digest.update(Path(inspect.getfile(cls)).read_bytes())
-        except (OSError, TypeError):
-            for value in vars(cls).values():
-                digest.update(_fingerprint(value, cls.__module__, set()))
-    return digest.hexdigest()
-
-
-def _fingerprint(value: Any, home: str, seen: set[int]) -> bytes:
-    """Stands in for the source of a notebook's class: its code and the globals that it reads."""
-    if isinstance(value, int | float | str | bytes | None):
-        return repr(value).encode()
-    if id(value) in seen or getattr(value, "__module__", None) != home:
-        return b""
-    seen.add(id(value))
-    if isinstance(value, type):
-        return b"".join(_fingerprint(part, home, seen) for part in vars(value).values())
-    function = inspect.unwrap(value)
-    if not inspect.isfunction(function):
-        return b""
-    code, names = _code_bytes(function.__code__)
-    used = [function.__globals__.get(name) for name in names]
-    return code + b"".join(_fingerprint(part, home, seen) for part in used)
-
-
-def _code_bytes(code: Any) -> tuple[bytes, list[str]]:
-    data, names = code.co_code + repr(code.co_names).encode(), list(code.co_names)
-    for constant in code.co_consts:
-        if inspect.iscode(constant):
-            inner, inner_names = _code_bytes(constant)
-            data, names = data + inner, names + inner_names
-        else:
-            data += marshal.dumps(constant, 2)
-    return data, names

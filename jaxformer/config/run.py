@@ -3,13 +3,15 @@
 import dataclasses
 from typing import Literal
 
+from jaxformer.config import registry
 from jaxformer.config.data import DataConfig
-from jaxformer.config.model import ModelConfig
+from jaxformer.config.model import ModelConfig, OptionsLike
 from jaxformer.config.schema import (
     Count,
     Fraction,
     Natural,
     NonNegative,
+    Options,
     Positive,
     Probability,
     Seed,
@@ -26,7 +28,9 @@ class TrainConfig:
     batch_size: Count = 32
     batch_tokens: Count | None = None
     micro_batches: Count | None = None
+    loss: str = "cross_entropy"
     label_smoothing: Probability = 0.0
+    z_loss: NonNegative = 0.0
     average_checkpoints: Count = 1
     max_skipped: Count = 10
 
@@ -35,12 +39,15 @@ class TrainConfig:
     checkpoint_every: Count = 500
     keep_checkpoints: Count = 2
 
+    def __post_init__(self) -> None:
+        registry.check_name("loss", self.loss, "train.loss")
+
 
 @section
 class OptimizerConfig:
     """The update rule and its schedule. Every rate is a multiple of `learning_rate`."""
 
-    name: Literal["adamw", "muon"] = "adamw"
+    name: str = "adamw"
     learning_rate: Positive = 1e-3
     embedding_rate_scale: NonNegative = 1.0
     head_rate_scale: NonNegative = 1.0
@@ -56,6 +63,14 @@ class OptimizerConfig:
     beta2: Probability = 0.99
     eps: Positive = 1e-8
     momentum: Probability = 0.95
+
+    # Keywords for a registered optimizer
+    options: OptionsLike = dataclasses.field(default_factory=Options)
+    # How a plug-in's weight gets a role when it states none. `prepare_run` settles None.
+    infer_roles: Literal["shape", "name"] | None = None
+
+    def __post_init__(self) -> None:
+        registry.check_name("optimizer", self.name, "optimizer.name")
 
 
 @section

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxformer.config.layers import plugins_of
 from jaxformer.decoding import arguments
 from jaxformer.decoding.arguments import Generative
 from jaxformer.decoding.logits_processors import EMPTY, LogitsProcessors, make_processors
 from jaxformer.decoding.steps import Prompts, extend, prefill, replicated
 from jaxformer.decoding.weights import per_layer
 from jaxformer.errors import InputError
-from jaxformer.nn import Cache
-from jaxformer.nn.axes import platform
+from jaxformer.nn import Cache, KeyValues
+from jaxformer.nn.runtime import resolve
 
 
 class Beams(NamedTuple):
@@ -207,7 +208,9 @@ def _follow(model: Generative, state: _State) -> Cache:
 
         return jax.tree.map(one, layers)
 
-    if model.config.attention == "standard" and platform() == "cpu":
+    slotted = all(isinstance(layer, KeyValues) for layer in cache.layers)
+    # A user's part may write to any slot.
+    if slotted and not plugins_of(model.config) and resolve(model.runtime).cache_in_place:
         # Beams differ only in the slots written since the prefill, so move just those, in place.
         layers = jax.lax.fori_loop(cache.index - state.step + 1, cache.index, move, cache.layers)
     else:

@@ -17,7 +17,7 @@ from jaxformer.decoding.steps import Prompts
 from jaxformer.decoding.weights import prepare, transpose_large
 from jaxformer.errors import InputError, RunError
 from jaxformer.models import Seq2Seq, init_cache
-from jaxformer.nn import cpu_matmul
+from jaxformer.nn.runtime import resolve
 
 logger = logging.getLogger(__name__)
 
@@ -183,7 +183,8 @@ class Decoder:
         return results
 
     def _weights(self, rows: int) -> Any:
-        return self._transposed if rows > 1 and cpu_matmul.applies(self.model) else self.variables
+        transposes = rows > 1 and resolve(self.model.runtime).cpu_matmul
+        return self._transposed if transposes else self.variables
 
     @functools.cached_property
     def _transposed(self) -> Any:

@@ -12,7 +12,6 @@ from jaxformer.decoding.arguments import Generative
 from jaxformer.decoding.logits_processors import EMPTY
 from jaxformer.models import init_cache
 from jaxformer.nn import Cache, constrain
-from jaxformer.nn.cpu_matmul import fast_products
 
 
 @struct.dataclass
@@ -77,6 +76,5 @@ def for_inference(model: Any) -> Any:
 
 
 def _last_logits(model: Any, variables: Any, *inputs: Any, **options: Any) -> tuple[Any, Cache]:
-    with fast_products(model):
-        hidden, cache = model.apply(variables, *inputs, method="hidden", **options)
-        return model.apply(variables, hidden[:, -1], method="logits"), cache
+    hidden, cache = model.apply(variables, *inputs, method="hidden", **options)
+    return model.apply(variables, hidden[:, -1], method="logits"), cache

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
-from jaxformer.config.registry import plugin_hashes
+from jaxformer.config.layers import is_group
+from jaxformer.config.plugins import plugin_hashes
 from jaxformer.decoding.arguments import Generative
 from jaxformer.errors import InputError
 from jaxformer.nn import cpu_matmul
-from jaxformer.nn.block import compute_dtype
-from jaxformer.nn.stack import unstack
+from jaxformer.nn.depth import unstack
+from jaxformer.nn.matmul import Transposed
+from jaxformer.nn.runtime import resolve
 
 
 def per_layer(variables: Any, split: Callable[[Any], Any] = unstack) -> Any:
@@ -22,15 +24,16 @@ def per_layer(variables: Any, split: Callable[[Any], Any] = unstack) -> Any:
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise InputError('`variables` must be {"params": ...}, as `model.init` returns.')
     params = variables["params"]
-    blocks = params["decoder"]["blocks"]
-    if not isinstance(blocks, Mapping):
-        return variables
-    return {"params": {**params, "decoder": {**params["decoder"], "blocks": split(blocks)}}}
+    decoder = {
+        name: split(part) if is_group(name) and isinstance(part, Mapping) else part
+        for name, part in params["decoder"].items()
+    }
+    return {"params": {**params, "decoder": decoder}}
 
 
 def prepare(model: Generative, variables: Any) -> Any:
     """`per_layer`, done once for many calls. In float32 on one CPU device it copies nothing."""
-    dtype = jnp.dtype(compute_dtype(model.runtime))
+    dtype = resolve(model.runtime).dtype
     variables = jax.tree.map(
         lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), variables
     )
@@ -53,17 +56,11 @@ def transpose_large(model: Generative, variables: Any) -> Any:
     if plugin_hashes(model.config) or size > psutil.virtual_memory().available // 4:
         return variables
 
-    def turn(node: Any) -> Any:
-        if not _has_kernel(node) or node["kernel"].size < cpu_matmul.LARGE:
-            return node
-        others = {name: value for name, value in node.items() if name != "kernel"}
-        return {**others, cpu_matmul.TRANSPOSED: node["kernel"].T}
+    def turn(path: Any, leaf: jax.Array) -> Any:
+        large = path[-1].key == "kernel" and leaf.ndim == 2 and leaf.size >= cpu_matmul.LARGE
+        return Transposed(leaf.T) if large else leaf
 
-    return {"params": {**params, **jax.tree.map(turn, turned, is_leaf=_has_kernel)}}
-
-
-def _has_kernel(node: Any) -> bool:
-    return isinstance(node, Mapping) and "kernel" in node
+    return {"params": {**params, **jax.tree.map_with_path(turn, turned)}}
 
 
 def _views(blocks: Any) -> tuple[Any, ...]:

@@ -9,9 +9,10 @@ from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxformer.config import MeshConfig, ModelConfig, RunConfig
+from jaxformer.config.layers import layer_kinds
 from jaxformer.data import Batch
 from jaxformer.errors import InputError
-from jaxformer.models import Model, param_axes, param_shapes
+from jaxformer.models import Model, weight_specs
 from jaxformer.nn.axes import MESH_AXES, RULES, partition_spec
 
 
@@ -41,7 +42,7 @@ def batch_shards(mesh: Mesh) -> int:
 def check_model_divides(model: ModelConfig, mesh: Mesh) -> None:
     """Raises unless the mesh can cut the model's heads and width evenly."""
     sizes = [
-        ("heads", model.heads, "tensor"),
+        *(("heads", layer.heads, "tensor") for layer in layer_kinds(model)),
         ("decoder_heads", model.decoder_heads or model.heads, "tensor"),
         ("width", model.width, "fsdp"),
     ]
@@ -68,22 +69,26 @@ def check_batch_divides(config: RunConfig, mesh: Mesh) -> None:
 
 def sharded_params(model: Model, mesh: Mesh) -> Any:
     """The model's parameters as shapes, each with its sharding."""
-    shapes = param_shapes(model)
+    return shard_weights(weight_specs(model), mesh)
+
+
+def shard_weights(weights: Any, mesh: Mesh) -> Any:
+    """A tree of `WeightSpec` as shapes, each with its sharding."""
     if mesh.shape["fsdp"] == mesh.shape["tensor"] == 1:
-        return jax.tree.map(lambda leaf: _placed(leaf, mesh, PartitionSpec()), shapes)
+        return jax.tree.map(lambda leaf: _placed(leaf, mesh, PartitionSpec()), weights)
     return jax.tree.map(
-        lambda leaf, axes: _placed(leaf, mesh, partition_spec(axes, leaf.shape, mesh.shape)),
-        shapes,
-        param_axes(model),
+        lambda w: _placed(w, mesh, partition_spec(w.axes, w.shape, mesh.shape)), weights
     )
 
 
 def shard_like_params(tree: Any, params: Any, mesh: Mesh) -> Any:
-    """Gives each leaf the sharding of the parameter whose path its own ends with, if any."""
-    specs = {path: leaf.sharding.spec for path, leaf in jax.tree.leaves_with_path(params)}
+    """Gives each leaf the sharding of the parameter of its shape whose path its own ends with."""
+    specs = {
+        (path, leaf.shape): leaf.sharding.spec for path, leaf in jax.tree.leaves_with_path(params)
+    }
 
     def place(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
-        endings = (path[i:] for i in range(len(path)))
+        endings = ((path[i:], leaf.shape) for i in range(len(path)))
         return _placed(leaf, mesh, next((specs[e] for e in endings if e in specs), PartitionSpec()))
 
     return jax.tree.map_with_path(place, tree)

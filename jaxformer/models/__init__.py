@@ -10,6 +10,7 @@ from jaxformer.models.state import (
     init_params,
     param_axes,
     param_shapes,
+    weight_specs,
 )
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "init_params",
     "param_axes",
     "param_shapes",
+    "weight_specs",
 ]

@@ -11,10 +11,10 @@ from jaxformer.config import ModelConfig, RuntimeConfig
 from jaxformer.errors import InputError
 from jaxformer.models.embedding import embed, token_table
 from jaxformer.models.head import Head
-from jaxformer.nn import Embedding, Linear, Stack
+from jaxformer.nn import Embedding, Projection, Stack
 from jaxformer.nn.dropout import maybe_dropout
-from jaxformer.nn.linear import embedding_std
 from jaxformer.nn.masks import check_per_token
+from jaxformer.nn.roles import initializer
 
 
 class _Bidirectional(nn.Module):
@@ -24,11 +24,11 @@ class _Bidirectional(nn.Module):
         config = self.config
         self.embedding = token_table(config)
         if config.token_types:
-            std = embedding_std(config)
+            std = initializer(config, "table").std
             self.type_embedding = Embedding(config.token_types, config.width, std, axis=None)
         self.encoder = Stack(config, self.runtime)
         if config.pooler:
-            self.pooler = Linear(config.width, ("embed", None), True, config.init_std)
+            self.pooler = Projection(config, config.width, "hidden", True, ("embed", None))
 
     def hidden(
         self,
@@ -41,8 +41,10 @@ class _Bidirectional(nn.Module):
         """Tokens [batch, length] to [batch, length, width]. `token_types` are 0 by default."""
         x = embed(self.embedding, self.config, tokens)
         if self.config.token_types:
-            check_per_token("token_types", token_types, tokens.shape)
-            x += self.type_embedding(jnp.zeros_like(tokens) if token_types is None else token_types)
+            check_per_token("token_types", token_types, x.shape[:2])
+            x += self.type_embedding(
+                jnp.zeros(x.shape[:2], int) if token_types is None else token_types
+            )
         elif token_types is not None:
             raise InputError("This model has no token types. Set model.token_types to use them.")
         return self.encoder(x, mask, **options)
@@ -69,7 +71,7 @@ class Encoder(_Bidirectional):
     ) -> jax.Array:
         """Tokens [batch, length] to hidden states [batch, length, width].
 
-        Further keywords: train, positions, segment_ids, token_types.
+        Further keywords: train, positions, segment_ids, attention_mask, token_types.
         """
         hidden = self.hidden(tokens, mask, **options)
         if self.is_initializing():
@@ -98,7 +100,7 @@ class Classifier(_Bidirectional):
     ) -> jax.Array:
         """Tokens [batch, length] to logits [batch, num_classes].
 
-        Further keywords: positions, segment_ids, token_types.
+        Further keywords: positions, segment_ids, attention_mask, token_types.
         """
         pooled = self.pool(self.hidden(tokens, mask, train=train, **options), mask)
         return self.head(maybe_dropout(self, pooled, self.config.dropout, train))

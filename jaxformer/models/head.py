@@ -1,16 +1,17 @@
 """The output that the families share: from vectors to logits."""
 
-from typing import Any
-
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig, RuntimeConfig
-from jaxformer.nn.axes import constrain, parameter, platform
-from jaxformer.nn.block import compute_dtype
-from jaxformer.nn.linear import Embedding, normal
+from jaxformer.nn.axes import constrain
+from jaxformer.nn.linear import Embedding
+from jaxformer.nn.matmul import Transposed, matmul
+from jaxformer.nn.roles import initializer
+from jaxformer.nn.runtime import resolve
+from jaxformer.nn.weights import parameter
 
 
 class Head(nn.Module):
@@ -24,28 +25,25 @@ class Head(nn.Module):
     def __call__(
         self, x: jax.Array, tied: Embedding | None = None, train: bool = False
     ) -> jax.Array:
-        config, dtype = self.config, compute_dtype(self.runtime)
+        config, runtime = self.config, resolve(self.runtime)
         chex.assert_axis_dimension(x, -1, config.width)
-        tokens = (x * config.logit_scale).reshape(-1, config.width).astype(dtype)
-        weights: Any
+        tokens = (x * config.logit_scale).reshape(-1, config.width).astype(runtime.dtype)
         if tied is None:
-            std = 0.0 if config.zero_init else config.init_std or (3 * config.width) ** -0.5
-            shape = (config.width, self.outputs)
-            weights, layout = (
-                parameter(self, "kernel", normal(std), shape, ("embed", "vocab")),
-                "wv",
-            )
+            init, shape = initializer(config, "head"), (config.width, self.outputs)
+            kernel = parameter(self, "kernel", init, shape, ("embed", "vocab"), role="head")
         else:
-            weights, layout = tied.table, "vw"
-        weights, result = weights.astype(dtype), jnp.float32
-        if train and platform() == "gpu":
+            kernel = Transposed(tied.table)
+        if train and runtime.fast_logits:
             # Float32 results would make both backward products float32, and the fast kernels
             # need sizes that 8 divides, which GPT-2's 50,257 is not.
-            result, spare = dtype, -self.outputs % 64 if self.outputs % 8 else 0
-            weights = jnp.pad(weights, [(0, spare if axis == "v" else 0) for axis in layout])
-        logits = jnp.einsum(f"tw,{layout}->tv", tokens, weights, preferred_element_type=result)
-        logits = logits.astype(jnp.float32)[:, : self.outputs]
+            spare = (0, -self.outputs % 64 if self.outputs % 8 else 0)
+            widths = [(0, 0), spare] if tied is None else [spare, (0, 0)]
+            kernel = jax.tree.map(lambda w: jnp.pad(w.astype(runtime.dtype), widths), kernel)
+            logits = matmul(tokens, kernel).astype(jnp.float32)[:, : self.outputs]
+        else:
+            logits = matmul(tokens, kernel, jnp.float32)
         if config.has_bias("head"):
-            logits += parameter(self, "bias", nn.initializers.zeros, (self.outputs,), ("vocab",))
+            init = initializer(config, "head_bias")
+            logits += parameter(self, "bias", init, (self.outputs,), ("vocab",), role="head_bias")
         logits = logits.reshape(*x.shape[:-1], self.outputs)
         return constrain(logits, "batch", *[None] * (x.ndim - 2), "vocab")

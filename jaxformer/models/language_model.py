@@ -29,6 +29,7 @@ class LanguageModel(nn.Module):
         *,
         positions: jax.Array | None = None,
         segment_ids: jax.Array | None = None,
+        attention_mask: jax.Array | None = None,
         cache: Cache | None = None,
         train: bool = False,
     ) -> Any:
@@ -36,9 +37,16 @@ class LanguageModel(nn.Module):
 
         mask: True at real tokens. segment_ids: equal within each packed document.
         positions: by default they count real tokens, and start again with each segment.
+        attention_mask: booleans [batch or 1, length, length], in place of the causal mask.
         """
         result = self.hidden(
-            tokens, mask, positions=positions, segment_ids=segment_ids, cache=cache, train=train
+            tokens,
+            mask,
+            positions=positions,
+            segment_ids=segment_ids,
+            attention_mask=attention_mask,
+            cache=cache,
+            train=train,
         )
         return self.logits(result) if cache is None else (self.logits(result[0]), result[1])
 

@@ -44,10 +44,20 @@ class Seq2Seq(nn.Module):
         return self.decode(target, memory, source_mask, target_mask, train=train)
 
     def encode(
-        self, source: jax.Array, source_mask: jax.Array | None = None, *, train: bool = False
+        self,
+        source: jax.Array,
+        source_mask: jax.Array | None = None,
+        *,
+        attention_mask: jax.Array | None = None,
+        train: bool = False,
     ) -> jax.Array:
         """[batch, source] to the memory, [batch, source, width]."""
-        return self.encoder(embed(self.embedding, self.config, source), source_mask, train=train)
+        return self.encoder(
+            embed(self.embedding, self.config, source),
+            source_mask,
+            attention_mask=attention_mask,
+            train=train,
+        )
 
     def decode(
         self,
@@ -56,6 +66,7 @@ class Seq2Seq(nn.Module):
         source_mask: jax.Array | None = None,
         target_mask: jax.Array | None = None,
         *,
+        attention_mask: jax.Array | None = None,
         cache: Cache | None = None,
         train: bool = False,
     ) -> Any:
@@ -63,7 +74,15 @@ class Seq2Seq(nn.Module):
 
         The cache keeps the memory's keys and values, so only the first call needs `memory`.
         """
-        result = self.hidden(target, memory, source_mask, target_mask, cache=cache, train=train)
+        result = self.hidden(
+            target,
+            memory,
+            source_mask,
+            target_mask,
+            attention_mask=attention_mask,
+            cache=cache,
+            train=train,
+        )
         return self.logits(result) if cache is None else (self.logits(result[0]), result[1])
 
     def hidden(
@@ -73,6 +92,7 @@ class Seq2Seq(nn.Module):
         source_mask: jax.Array | None = None,
         target_mask: jax.Array | None = None,
         *,
+        attention_mask: jax.Array | None = None,
         cache: Cache | None = None,
         train: bool = False,
     ) -> Any:
@@ -81,7 +101,13 @@ class Seq2Seq(nn.Module):
             raise InputError("The decoder needs `memory`: pass what `encode` returns.")
         x = embed(self._target_table(), self.config, target)
         return self.decoder(
-            x, target_mask, memory=memory, memory_mask=source_mask, cache=cache, train=train
+            x,
+            target_mask,
+            memory=memory,
+            memory_mask=source_mask,
+            attention_mask=attention_mask,
+            cache=cache,
+            train=train,
         )
 
     def logits(self, hidden: jax.Array, *, train: bool = False) -> jax.Array:

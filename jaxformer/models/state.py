@@ -6,14 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxformer.config import ModelConfig, RuntimeConfig
+from jaxformer.config.layers import layer_configs
+from jaxformer.config.registry import lookup
 from jaxformer.errors import InputError
 from jaxformer.models.classifier import Classifier, Encoder
 from jaxformer.models.language_model import LanguageModel
 from jaxformer.models.seq2seq import Seq2Seq
-from jaxformer.nn import Cache
-from jaxformer.nn.attention import attention_class
-from jaxformer.nn.axes import logical_axes
-from jaxformer.nn.block import compute_dtype
+from jaxformer.nn import Block, Cache
+from jaxformer.nn.cache import LayerState
+from jaxformer.nn.feed_forward import feed_forward_class
+from jaxformer.nn.runtime import resolve
+from jaxformer.nn.weights import specs_of
 
 Model = LanguageModel | Classifier | Encoder | Seq2Seq
 
@@ -23,7 +27,7 @@ def init_params(model: Model, key: jax.Array) -> Any:
     tokens = jnp.zeros((1, 1), jnp.int32)
     inputs = (tokens, tokens) if isinstance(model, Seq2Seq) else (tokens,)
     # A fused kernel has no parameters, and may refuse so small an input.
-    plain = model.clone(runtime=type(model.runtime)(kernel="reference"))
+    plain = model.clone(runtime=RuntimeConfig(kernel="reference"))
     return plain.init(key, *inputs)["params"]
 
 
@@ -34,7 +38,12 @@ def param_shapes(model: Model) -> Any:
 
 def param_axes(model: Model) -> Any:
     """The parameters as a tree of their logical axes."""
-    return logical_axes(functools.partial(_init_from_zero, model))
+    return jax.tree.map(lambda spec: jax.sharding.PartitionSpec(*spec.axes), weight_specs(model))
+
+
+def weight_specs(model: Model) -> Any:
+    """The parameters as a tree of `WeightSpec`: the shape, axes, role and initialiser of each."""
+    return specs_of(functools.partial(_init_from_zero, model))
 
 
 def count_params(params: Any) -> int:
@@ -47,19 +56,21 @@ def init_cache(model: Model, batch_size: int, capacity: int) -> Cache:
     if not isinstance(model, LanguageModel | Seq2Seq):
         raise InputError(f"Only a LanguageModel or a Seq2Seq decodes, not {type(model).__name__}.")
     config = model.config.for_decoder() if isinstance(model, Seq2Seq) else model.config
-    empty = getattr(attention_class(config), "empty_cache", None)
-    if empty is None:
-        raise InputError(
-            f"The attention {config.attention!r} cannot decode, since it has no `empty_cache`. "
-            "Subclass jaxformer.nn.MultiHeadAttention, or add that static method."
-        )
-    dtype = compute_dtype(model.runtime)
+    dtype = resolve(model.runtime).dtype
     return Cache(
-        layers=tuple(empty(config, batch_size, capacity, dtype) for _ in range(config.layers)),
+        layers=tuple(_empty_layer(c, batch_size, capacity, dtype) for c in layer_configs(config)),
         valid=jnp.zeros((batch_size, capacity), bool),
         positions=jnp.zeros((batch_size, capacity), jnp.int32),
         index=jnp.zeros((), jnp.int32),
     )
+
+
+def _empty_layer(config: ModelConfig, *sizes: Any) -> Any:
+    block = lookup("block", config.block)
+    cache = getattr(block, "empty_cache", Block.empty_cache)(config, *sizes)
+    parts = [part for part in (block, feed_forward_class(config)) if hasattr(part, "empty_state")]
+    own = {k: v for part in parts for k, v in part.empty_state(config, *sizes).items()}
+    return LayerState(cache, own) if own else cache
 
 
 def _init_from_zero(model: Model) -> Any:

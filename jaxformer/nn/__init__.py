@@ -1,13 +1,16 @@
 """The parts of a Transformer, as Flax Linen modules that each work alone."""
 
 from jaxformer.nn.attention import CrossAttention, MultiHeadAttention
-from jaxformer.nn.axes import constrain, parameter
+from jaxformer.nn.axes import constrain
 from jaxformer.nn.block import Block
 from jaxformer.nn.cache import Cache, KeyValues
+from jaxformer.nn.costs import Costs, Workload
 from jaxformer.nn.feed_forward import FeedForward
 from jaxformer.nn.kernels import dot_product_attention
-from jaxformer.nn.linear import Embedding, Linear
+from jaxformer.nn.layer import current_layer
+from jaxformer.nn.linear import Embedding, Linear, Projection
 from jaxformer.nn.masks import Mask
+from jaxformer.nn.matmul import matmul
 from jaxformer.nn.norms import LayerNorm, RMSNorm
 from jaxformer.nn.positions import (
     AlibiPosition,
@@ -18,12 +21,15 @@ from jaxformer.nn.positions import (
     RotaryPosition,
     SinusoidalPosition,
 )
+from jaxformer.nn.roles import initializer
 from jaxformer.nn.stack import Stack
+from jaxformer.nn.weights import parameter
 
 __all__ = [
     "AlibiPosition",
     "Block",
     "Cache",
+    "Costs",
     "CrossAttention",
     "Embedding",
     "FeedForward",
@@ -35,12 +41,17 @@ __all__ = [
     "MultiHeadAttention",
     "Position",
     "PositionSignal",
+    "Projection",
     "RMSNorm",
     "RelativePosition",
     "RotaryPosition",
     "SinusoidalPosition",
     "Stack",
+    "Workload",
     "constrain",
+    "current_layer",
     "dot_product_attention",
+    "initializer",
+    "matmul",
     "parameter",
 ]

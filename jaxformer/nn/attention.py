@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig, RuntimeConfig
-from jaxformer.config.registry import registered
+from jaxformer.config.registry import built_in, lookup
 from jaxformer.errors import InputError
 from jaxformer.nn.axes import constrain
 from jaxformer.nn.cache import KeyValues
+from jaxformer.nn.costs import Costs, Workload
 from jaxformer.nn.kernels import dot_product_attention
-from jaxformer.nn.linear import Linear, output_std
+from jaxformer.nn.kernels.reference import attention_weights
+from jaxformer.nn.linear import Projection
 from jaxformer.nn.masks import Mask
 from jaxformer.nn.norms import RMSNorm
 from jaxformer.nn.positions import PositionSignal, count_positions, position_module
@@ -41,29 +43,45 @@ class _Attention(nn.Module):
         Returns [batch, heads, query, head_dim] and, if known, weights [batch, heads, query, key].
         """
         rate = self.config.attention_dropout if train else 0.0
-        ours = type(self) in (MultiHeadAttention, CrossAttention)
-        # Only the reference path has weights to show, and only it may serve a user's variant.
-        plain = is_recording(self) or not ours
+        scale = query.shape[-1] ** -0.5 if self.config.scale_attention else 1.0
+        recording = is_recording(self)  # Only the reference kernel has weights to show.
         result = dot_product_attention(
             query,
             key,
             value,
             mask,
             bias=bias,
-            scale=None if self.config.scale_attention else 1.0,
+            scale=scale,
             dropout_rate=rate,
             dropout_key=self.make_rng("dropout") if rate else None,
-            return_weights=plain,
-            kernel="reference" if plain else self.runtime.kernel,
+            return_weights=recording,
+            kernel="reference" if recording else self.runtime.kernel,
         )
-        return result if plain else (result, None)
+        if recording:
+            return result
+        if type(self).attend is _Attention.attend:
+            return result, None
+        # An override may use the weights. If it does not, the compiler drops them, and only the
+        # fused kernel is left.
+        allowed = mask.dense(query.shape[2], key.shape[2]) if isinstance(mask, Mask) else mask
+        return result, attention_weights(query, key, allowed, bias, scale)
+
+    @staticmethod
+    def costs(config: ModelConfig, workload: Workload) -> Costs:
+        """Every query meets every key in its window. The causal mask earns no discount."""
+        keys, dim = workload.length, config.resolved_head_dim
+        if config.window:
+            keys = min(keys, config.window if workload.causal else 2 * config.window - 1)
+        # It keeps queries, keys, values and their mix.
+        kept = 2 * (config.heads + config.resolved_kv_heads) * dim * workload.itemsize
+        scores = config.heads * workload.length * 4 if workload.keeps_scores else 0
+        return Costs(4 * config.heads * dim * keys, kept + scores)
 
     @nn.nowrap
     def _heads(self, name: str, x: jax.Array, heads: int) -> jax.Array:
         """Projects [batch, length, width] to [batch, heads, length, head_dim]."""
         config, dim = self.config, self.config.resolved_head_dim
-        bias = config.has_bias("qkv")
-        y = Linear(heads * dim, ("embed", "heads"), bias, config.init_std, name=name)(x)
+        y = Projection(config, heads * dim, "qkv", name=name)(x)
         y = y.reshape(*x.shape[:2], heads, dim)
         if config.qk_norm and name != "value":
             y = RMSNorm(config, name=f"{name}_norm")(y)
@@ -87,10 +105,10 @@ class _Attention(nn.Module):
             chex.assert_shape(weights, (batch, heads, length, source.keys.shape[2]))
             record(self, "weights", weights)
         joined = mixed.astype(query.dtype).swapaxes(1, 2).reshape(batch, length, heads * dim)
-        out = Linear(config.width, ("heads", "embed"), config.bias, output_std(config), name="out")
-        return out(joined)
+        return Projection(config, config.width, "out", name="out")(joined)
 
 
+@built_in("attention", "standard")
 class MultiHeadAttention(_Attention):
     """Self-attention: multi-head, or grouped-query when `config.kv_heads` is below `heads`."""
 
@@ -169,7 +187,7 @@ class CrossAttention(_Attention):
 
 def attention_class(config: ModelConfig) -> Any:
     """The self-attention module that the config names."""
-    return registered("attention", config.attention) or MultiHeadAttention
+    return lookup("attention", config.attention)
 
 
 def as_mask(mask: Mask | None) -> Mask:

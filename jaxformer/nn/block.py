@@ -1,5 +1,6 @@
 """The one block from which every variant and every family is built."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +10,23 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig, RuntimeConfig
-from jaxformer.config.registry import registered
-from jaxformer.nn.attention import CrossAttention, as_mask, attention_class
-from jaxformer.nn.axes import constrain, platform
+from jaxformer.config.registry import built_in
+from jaxformer.errors import InputError
+from jaxformer.nn.attention import CrossAttention, MultiHeadAttention, as_mask, attention_class
+from jaxformer.nn.axes import constrain
 from jaxformer.nn.cache import KeyValues
+from jaxformer.nn.costs import Costs, Workload, costs_of, total
 from jaxformer.nn.dropout import maybe_dropout
-from jaxformer.nn.feed_forward import FeedForward
-from jaxformer.nn.kernels import block_runtime
+from jaxformer.nn.feed_forward import feed_forward_class
+from jaxformer.nn.layer import Layer, running
 from jaxformer.nn.masks import Mask
 from jaxformer.nn.norms import normalize
 from jaxformer.nn.positions import PositionSignal
 from jaxformer.nn.recording import is_recording, record
+from jaxformer.nn.runtime import resolve
 
 
+@built_in("block", "standard")
 class Block(nn.Module):
     """Self-attention, then cross-attention if there is a memory, then the feed-forward layer."""
 
@@ -44,8 +49,9 @@ class Block(nn.Module):
 
         With a cache, returns that, the new cache, and the projected memory or None.
         """
-        config = self.config
-        runtime = block_runtime(config, self.runtime, plain=cache is not None or is_recording(self))
+        config, runtime = self.config, resolve(self.runtime)
+        if cache is not None or is_recording(self):  # Decoding and tracing are never fused.
+            runtime = dataclasses.replace(runtime, kernel="reference")
         chex.assert_shape(x, (None, None, config.width))
         mask = as_mask(mask)
         if mask.window is None:
@@ -62,17 +68,30 @@ class Block(nn.Module):
             return layer(h, memory, memory_mask, return_memory=True, train=train)
 
         def ffn(h: jax.Array) -> tuple[jax.Array, Any]:
-            layer = (registered("ffn", config.ffn) or FeedForward)(config, name="ffn")
-            return layer(h, train=train), None
+            return feed_forward_class(config)(config, name="ffn")(h, train=train), None
 
         record(self, "input", x)
-        x, new_cache = self._sublayer("attention", attention, x, train)
-        if memory is not None:
-            x, memory = self._sublayer("cross_attention", cross_attention, x, train)
-        if config.ffn != "none":
-            x, _ = self._sublayer("ffn", ffn, x, train)
+        # A stack has set up the layer already. A block that is called alone is a layer 0.
+        padding = mask.padding if cache is None else None
+        with running(Layer(runtime, jnp.int32(0), padding, mask.segment_ids), replace=False):
+            x, new_cache = self._sublayer("attention", attention, x, train)
+            if memory is not None:
+                x, memory = self._sublayer("cross_attention", cross_attention, x, train)
+            if feed_forward_class(config):
+                x, _ = self._sublayer("ffn", ffn, x, train)
         record(self, "output", x)
         return x if cache is None else (x, new_cache, memory)
+
+    def before(self, name: str, h: jax.Array, train: bool) -> jax.Array:
+        """Override this to change the input [batch, length, width] of a sub-layer, after its norm.
+
+        name: "attention", "cross_attention" or "ffn".
+        """
+        return h
+
+    def combine(self, name: str, x: jax.Array, update: jax.Array) -> jax.Array:
+        """Override this to change how a sub-layer's update joins the stream `x`."""
+        return x + update if self.config.residual else update
 
     @nn.nowrap
     def _sublayer(
@@ -82,17 +101,31 @@ class Block(nn.Module):
         config = self.config
         pre_norm = config.norm_placement == "pre"
         h = normalize(config, x, f"{name}_norm") if pre_norm else x
-        update, state = layer(h.astype(compute_dtype(self.runtime)))
+        update, state = layer(self.before(name, h, train).astype(resolve(self.runtime).dtype))
         chex.assert_equal_shape([x, update])
         # The stream keeps its own precision, so small updates are not rounded away.
         update = maybe_dropout(self, update.astype(x.dtype), config.dropout, train)
         record(self, f"{name}_update", update)
-        x = constrain(x + update if config.residual else update, "batch", None, None)
+        x = constrain(self.combine(name, x, update), "batch", None, None)
         return (x if pre_norm else normalize(config, x, f"{name}_norm")), state
 
+    @staticmethod
+    def empty_cache(config: ModelConfig, batch: int, capacity: int, dtype: Any) -> Any:
+        """What the block takes as `cache` before any token: by default, its attention's."""
+        empty = getattr(attention_class(config), "empty_cache", None)
+        if empty is None:
+            raise InputError(
+                f"The attention {config.attention!r} cannot decode, since it has no `empty_cache`. "
+                "Subclass jaxformer.nn.MultiHeadAttention, or add that static method."
+            )
+        return empty(config, batch, capacity, dtype)
 
-def compute_dtype(runtime: RuntimeConfig) -> Any:
-    """The dtype of the matrix products: by default bfloat16 on accelerators, else float32."""
-    if runtime.precision == "auto":
-        return jnp.float32 if platform() == "cpu" else jnp.bfloat16
-    return jnp.dtype(runtime.precision)
+    @staticmethod
+    def costs(config: ModelConfig, workload: Workload) -> Costs:
+        """Those of its self-attention and its feed-forward layer, which each keep their input."""
+        # An attention that declares nothing is taken to be quadratic, and to need no memory.
+        usual = Costs(MultiHeadAttention.costs(config, workload).flops)
+        parts = [costs_of(attention_class(config), config, workload, usual)]
+        if ffn := feed_forward_class(config):
+            parts.append(costs_of(ffn, config, workload))
+        return total(*parts, Costs(activation_bytes=len(parts) * config.width * 4))

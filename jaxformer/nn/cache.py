@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxformer.errors import InputError
-from jaxformer.nn.axes import platform
+from jaxformer.nn.layer import current_layer
 
 
 @struct.dataclass
@@ -27,11 +27,19 @@ class KeyValues:
                 new,
             )
 
-        if platform() != "cpu" or not isinstance(slot, jax.core.Tracer):
+        if not current_layer().runtime.cache_in_place or not isinstance(slot, jax.core.Tracer):
             return update(self)
         # With one row or one head, XLA on CPU repeats the update inside each of its readers, and
         # copies the whole cache for them. It cannot do that across a conditional.
         return jax.lax.cond(slot < self.keys.shape[2], update, lambda old: old, self)
+
+
+@struct.dataclass
+class LayerState:
+    """One layer's cache, where its block or feed-forward layer keeps state besides attention's."""
+
+    attention: Any
+    own: dict[str, Any]
 
 
 @struct.dataclass

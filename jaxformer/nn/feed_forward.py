@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import flax.linen as nn
@@ -10,9 +11,11 @@ import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig
 from jaxformer.config.model import GATED
+from jaxformer.config.registry import built_in, lookup
 from jaxformer.errors import InputError
 from jaxformer.nn.axes import constrain
-from jaxformer.nn.linear import Linear, output_std
+from jaxformer.nn.costs import Costs, Workload
+from jaxformer.nn.linear import Projection
 
 
 def _gelu(x: jax.Array) -> jax.Array:
@@ -32,6 +35,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+@built_in("ffn", *ACTIVATIONS)
 class FeedForward(nn.Module):
     """Transforms each token alone: [batch, length, width] to the same shape."""
 
@@ -43,14 +47,26 @@ class FeedForward(nn.Module):
         chex.assert_shape(x, (None, None, config.width))
         if config.ffn not in ACTIVATIONS:
             raise InputError(f"FeedForward builds {', '.join(ACTIVATIONS)}, not {config.ffn!r}.")
-        bias, activation = config.has_bias("ffn"), ACTIVATIONS[config.ffn]
-        widen = functools.partial(
-            Linear, config.resolved_ffn_width, ("embed", "mlp"), bias, config.init_std
-        )
+        activation = ACTIVATIONS[config.ffn]
+        widen = functools.partial(Projection, config, config.resolved_ffn_width, "up")
         hidden = widen(name="up")(x)
         if config.ffn in GATED:
             hidden *= activation(widen(name="gate")(x))
         else:
             hidden = activation(hidden)
         hidden = constrain(hidden, "batch", None, "mlp")
-        return Linear(config.width, ("mlp", "embed"), bias, output_std(config), name="down")(hidden)
+        return Projection(config, config.width, "down", name="down")(hidden)
+
+    @staticmethod
+    def costs(config: ModelConfig, workload: Workload) -> Costs:
+        """It keeps its hidden units."""
+        units = (2 if config.ffn in GATED else 1) * config.resolved_ffn_width
+        return Costs(activation_bytes=units * workload.itemsize)
+
+
+built_in("ffn", "none")(None)
+
+
+def feed_forward_class(config: ModelConfig) -> Any:
+    """The feed-forward module that a layer's config asks for, or None."""
+    return lookup("ffn", config.ffn)

@@ -1,40 +1,83 @@
 """Projections and embedding tables. Weights are float32 and are cast to the input's dtype."""
 
-import math
+from typing import Any
 
-import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.config import ModelConfig
-from jaxformer.errors import InputError
-from jaxformer.nn.axes import parameter
+from jaxformer.errors import InputError, suggest
+from jaxformer.nn.matmul import matmul
+from jaxformer.nn.roles import Normal, initializer
+from jaxformer.nn.weights import parameter
+
+Axes = tuple[str | None, str | None]
+
+# For each kind of projection: its logical axes, its role, and the part whose bias it follows.
+_KINDS: dict[str, tuple[Axes, str, Any]] = {
+    "qkv": (("embed", "heads"), "hidden", "qkv"),
+    "out": (("heads", "embed"), "output", None),
+    "up": (("embed", "mlp"), "hidden", "ffn"),
+    "down": (("mlp", "embed"), "output", "ffn"),
+    "hidden": ((None, None), "hidden", None),
+    "router": (("embed", None), "router", None),
+}
+
+
+class Projection(nn.Module):
+    """[..., inputs] to [..., features], with the bias and initialisation that the config asks for.
+
+    kind: "qkv" and "out" into and out of the heads, "up" and "down" into and out of a feed-forward
+    layer, "router", or "hidden" for any other. "out" and "down" write to the residual stream.
+    `use_bias` and `axes` override what the kind gives.
+    """
+
+    config: ModelConfig
+    features: int
+    kind: str
+    use_bias: bool | None = None
+    axes: Axes | None = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.kind not in _KINDS:
+            hint = suggest(str(self.kind), _KINDS)
+            raise InputError(f"There is no kind of projection called {self.kind!r}. {hint}")
+        axes, role, part = _KINDS[self.kind]
+        biased = self.config.has_bias(part) if part else self.config.bias
+        biased = biased if self.use_bias is None else self.use_bias
+        init = initializer(self.config, role, x.shape[-1])
+        return _affine(self, x, init, self.axes or axes, role, biased)
 
 
 class Linear(nn.Module):
-    """[..., inputs] to [..., features].
+    """[..., inputs] to [..., features], whatever the config says. A variant wants `Projection`.
 
-    `axes` are the kernel's logical axes. `std` is its initial spread; the default is that of
-    PyTorch's `Linear`, 1 / sqrt(3 * inputs).
+    `axes` are the kernel's logical axes. `std` is its initial standard deviation; the default is
+    that of PyTorch's `Linear`, 1 / sqrt(3 * inputs).
     """
 
     features: int
-    axes: tuple[str | None, str | None] = (None, None)
+    axes: Axes = (None, None)
     use_bias: bool = True
     std: float | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        inputs = x.shape[-1]
-        std = (3 * inputs) ** -0.5 if self.std is None else self.std
-        kernel = parameter(self, "kernel", normal(std), (inputs, self.features), self.axes)
-        y = matmul(x, kernel)
-        if self.use_bias:
-            bias = parameter(self, "bias", nn.initializers.zeros, (self.features,), self.axes[1:])
-            y += bias.astype(y.dtype)
-        return y
+        init = Normal((3 * x.shape[-1]) ** -0.5 if self.std is None else self.std)
+        role = "output" if self.axes[1] == "embed" else "hidden"
+        return _affine(self, x, init, self.axes, role, self.use_bias)
+
+
+def _affine(module: Any, x: jax.Array, init: Any, axes: Axes, role: str, biased: bool) -> jax.Array:
+    shape = (x.shape[-1], module.features)
+    y = matmul(x, parameter(module, "kernel", init, shape, axes, role=role))
+    if biased:
+        bias = parameter(module, "bias", nn.initializers.zeros, shape[1:], axes[1:], role="bias")
+        y += bias.astype(y.dtype)
+    return y
 
 
 class Embedding(nn.Module):
@@ -47,7 +90,9 @@ class Embedding(nn.Module):
 
     def setup(self) -> None:
         shape = (self.size, self.width)
-        self.table = parameter(self, "table", normal(self.std), shape, (self.axis, "embed"))
+        self.table = parameter(
+            self, "table", Normal(self.std), shape, (self.axis, "embed"), role="table"
+        )
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """An id outside the table is an error, or under `jit` a row of NaN. It is never clamped."""
@@ -63,28 +108,3 @@ class Embedding(nn.Module):
                 )
         table = jnp.asarray(self.table, jnp.float32)
         return table.at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
-
-
-def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """[..., inputs] times [inputs, features], as one matrix of tokens in the dtype of `x`."""
-    chex.assert_shape(kernel, (x.shape[-1], None))
-    y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
-    return y.reshape(*x.shape[:-1], kernel.shape[1])
-
-
-def normal(std: float) -> nn.initializers.Initializer:
-    """A normal initialiser that draws nothing when `std` is 0."""
-    return nn.initializers.normal(std) if std else nn.initializers.zeros
-
-
-def output_std(config: ModelConfig) -> float | None:
-    """The initial spread of a projection that writes to the residual stream."""
-    if config.zero_init:
-        return 0.0
-    return config.init_std and config.init_std / math.sqrt(2 * config.layers)
-
-
-def embedding_std(config: ModelConfig) -> float:
-    """The initial spread of the token table: 1, unless it is scaled up or also gives the logits."""
-    small = config.tie_embeddings or config.scale_embeddings
-    return config.init_std or (config.width**-0.5 if small else 1.0)

@@ -19,6 +19,7 @@ class Mask:
     segment_ids: [batch, length]; a token sees only tokens with its own id.
     offset: with a cache, the slot among the keys of the first query.
     key_positions: with a cache, [batch, key]; the window then counts tokens and not slots.
+    allowed: [batch or 1, query, key], for a pattern that none of the above describes.
     """
 
     causal: bool = struct.field(pytree_node=False, default=False)
@@ -27,11 +28,13 @@ class Mask:
     segment_ids: jax.Array | None = None
     offset: jax.Array | None = None
     key_positions: jax.Array | None = None
+    allowed: jax.Array | None = None
 
     def check(self, batch: int, queries: int, keys: int) -> None:
         """Raises unless the mask fits attention of this size."""
         check_per_token("The padding mask", self.padding, (batch, keys))
         check_per_token("segment_ids", self.segment_ids, (batch, keys))
+        check_dense(self.allowed, batch, queries, keys)
         by_index = self.causal or self.window or self.segment_ids is not None
         if by_index and self.offset is None and queries != keys:
             raise InputError(
@@ -58,6 +61,8 @@ class Mask:
             conditions.append(self.padding.astype(bool)[:, None, :])
         if self.segment_ids is not None:
             conditions.append(jnp.equal(*pairs(self.segment_ids)))
+        if self.allowed is not None:
+            conditions.append(self.allowed)
         return functools.reduce(jnp.logical_and, conditions)[:, None]
 
 
@@ -69,10 +74,22 @@ def check_per_token(name: str, array: jax.Array | None, shape: tuple[int, ...]) 
         found = f"shape {array.shape}" if hasattr(array, "shape") else type(array).__name__
         raise InputError(
             f"{name} has {found}, but it must be an array of shape [batch, length] = {shape}, "
-            "with one entry for each token."
+            "with one entry for each token. A model takes a dense mask as `attention_mask`."
         )
     if jnp.issubdtype(array.dtype, jnp.floating):
         raise InputError(
             f"{name} is {array.dtype}, but it must hold booleans or integers. "
             "A mask is True at real tokens; it is not added to the scores."
+        )
+
+
+def check_dense(allowed: jax.Array | None, batch: int, queries: int, keys: int) -> None:
+    """Raises unless `allowed` is None or holds booleans [batch or 1, query, key]."""
+    shape, dtype = getattr(allowed, "shape", None), getattr(allowed, "dtype", None)
+    if allowed is not None and (
+        shape not in ((batch, queries, keys), (1, queries, keys)) or dtype != jnp.bool_
+    ):
+        raise InputError(
+            f"A dense attention mask must be booleans [batch or 1, query, key] = "
+            f"{(batch, queries, keys)}, True where a query may attend, not {dtype} {shape}."
         )

@@ -5,10 +5,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig
-from jaxformer.config.registry import registered
-from jaxformer.nn.axes import parameter
+from jaxformer.config.registry import built_in, lookup
+from jaxformer.nn.weights import parameter
 
 
+@built_in("norm", "rmsnorm")
 class RMSNorm(nn.Module):
     """Scales each vector of [..., features] to unit root mean square, then by a learned gain."""
 
@@ -16,10 +17,11 @@ class RMSNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:], (None,))
+        scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:], (None,), role="gain")
         return (_unit_rms(x.astype(jnp.float32), self.config.norm_eps) * scale).astype(x.dtype)
 
 
+@built_in("norm", "layernorm")
 class LayerNorm(nn.Module):
     """Gives each vector of [..., features] mean 0 and variance 1, then a learned gain and bias."""
 
@@ -29,19 +31,23 @@ class LayerNorm(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         y = x.astype(jnp.float32)
         y = _unit_rms(y - y.mean(-1, keepdims=True), self.config.norm_eps)
-        y *= parameter(self, "scale", nn.initializers.ones, x.shape[-1:], (None,))
+        y *= parameter(self, "scale", nn.initializers.ones, x.shape[-1:], (None,), role="gain")
         if self.config.bias:
-            y += parameter(self, "bias", nn.initializers.zeros, x.shape[-1:], (None,))
+            y += parameter(self, "bias", nn.initializers.zeros, x.shape[-1:], (None,), role="bias")
         return y.astype(x.dtype)
+
+
+@built_in("norm", "none")
+class _NoNorm(nn.Module):
+    config: ModelConfig
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
 
 
 def normalize(config: ModelConfig, x: jax.Array, name: str) -> jax.Array:
     """Applies the config's norm as a sub-module, called `name`, of the calling module."""
-    if config.norm == "none":
-        return x
-    built_in = {"layernorm": LayerNorm, "rmsnorm": RMSNorm}
-    norm = built_in.get(config.norm) or registered("norm", config.norm)
-    return norm(config, name=name)(x)
+    return lookup("norm", config.norm)(config, name=name)(x)
 
 
 def _unit_rms(x: jax.Array, eps: float) -> jax.Array:

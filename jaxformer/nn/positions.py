@@ -10,10 +10,10 @@ import numpy as np
 from flax import struct
 
 from jaxformer.config import ModelConfig
-from jaxformer.config.registry import registered
+from jaxformer.config.registry import built_in, lookup, registered
 from jaxformer.errors import InputError
-from jaxformer.nn.axes import parameter
-from jaxformer.nn.linear import embedding_std, normal
+from jaxformer.nn.roles import Normal, initializer
+from jaxformer.nn.weights import parameter
 
 
 @struct.dataclass
@@ -38,6 +38,7 @@ class PositionSignal:
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
 
 
+@built_in("position", "none")
 class Position(nn.Module):
     """No position signal, and the base of every scheme. Override any of the three hooks."""
 
@@ -64,6 +65,7 @@ class Position(nn.Module):
         return PositionSignal(queries, rotation, self.bias(queries, keys))
 
 
+@built_in("position", "learned")
 class LearnedPosition(Position):
     """Adds a trained vector for each position below `max_len`."""
 
@@ -72,13 +74,14 @@ class LearnedPosition(Position):
         config = self.config
         if not isinstance(positions, jax.core.Tracer):
             check_length(config, int(np.max(np.asarray(positions))) + 1)
-        init, shape = normal(embedding_std(config)), (config.max_len, config.width)
-        table = jnp.asarray(parameter(self, "table", init, shape, (None, "embed")))
+        init, shape = initializer(config, "table"), (config.max_len, config.width)
+        table = jnp.asarray(parameter(self, "table", init, shape, (None, "embed"), role="table"))
         return x + table.at[positions].get(
             mode="fill", fill_value=jnp.nan, wrap_negative_indices=False
         )
 
 
+@built_in("position", "sinusoidal")
 class SinusoidalPosition(Position):
     """Adds the fixed sines and cosines of the 2017 design."""
 
@@ -91,6 +94,7 @@ class SinusoidalPosition(Position):
         return x + jnp.stack(waves, -1).reshape(*positions.shape, -1)[..., :width]
 
 
+@built_in("position", "rope")
 class RotaryPosition(Position):
     """RoPE: rotates queries and keys, so that their product depends only on their distance."""
 
@@ -108,6 +112,7 @@ class RotaryPosition(Position):
         return _angles(positions, rates)
 
 
+@built_in("position", "alibi")
 class AlibiPosition(Position):
     """ALiBi: lowers each score in proportion to the distance, at a fixed slope for each head."""
 
@@ -120,6 +125,7 @@ class AlibiPosition(Position):
         return -slopes[:, None, None] * jnp.abs(_distances(queries, keys))[:, None]
 
 
+@built_in("position", "relative")
 class RelativePosition(Position):
     """T5's scheme: a trained bias for each head and bucket of distances."""
 
@@ -127,7 +133,9 @@ class RelativePosition(Position):
     def bias(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
         config = self.config
         shape = (config.relative_buckets, config.heads)
-        table = parameter(self, "table", normal(config.width**-0.5), shape, (None, "heads"))
+        table = parameter(
+            self, "table", Normal(config.width**-0.5), shape, (None, "heads"), role="table"
+        )
         ahead = _distances(queries, keys)
         if self.causal:
             bucket = self._bucket(jnp.maximum(-ahead, 0), config.relative_buckets)
@@ -145,18 +153,21 @@ class RelativePosition(Position):
         return jnp.asarray(np.concatenate([np.arange(exact), wide]))[jnp.minimum(distance, far)]
 
 
-def position_module(config: ModelConfig, causal: bool) -> Position:
+def position_module(config: ModelConfig, causal: bool, name: str = "position") -> Position:
     """The config's scheme, as a sub-module of the calling module."""
-    built_in = {
-        "learned": LearnedPosition,
-        "sinusoidal": SinusoidalPosition,
-        "rope": RotaryPosition,
-        "alibi": AlibiPosition,
-        "relative": RelativePosition,
-        "none": Position,
-    }
-    scheme = built_in.get(config.position) or registered("position", config.position)
-    return scheme(config, causal, name="position")
+    return lookup("position", config.position)(config, causal, name=name)
+
+
+def signal_settings(config: ModelConfig) -> tuple[object, ...]:
+    """What a `PositionSignal` depends on. Layers that agree in these share one."""
+    own = [v for name, v in vars(config).items() if name.startswith(("rope_", "relative_"))]
+    if registered("position", config.position):
+        own += [config.heads, config.resolved_head_dim, config.options]
+    elif config.position in ("alibi", "relative"):
+        own += [config.heads]
+    elif config.position == "rope":
+        own += [config.resolved_head_dim, config.attention]
+    return config.position, *own
 
 
 def count_positions(

@@ -5,6 +5,8 @@ from typing import Any
 import flax.linen as nn
 
 COLLECTION = "intermediates"
+# What a part sows in these is added to the training loss and logged, or only logged.
+SOWN = ("losses", "metrics")
 
 
 def is_recording(module: nn.Module) -> bool:

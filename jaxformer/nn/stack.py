@@ -1,6 +1,7 @@
 """A stack of blocks, with the positions before it and the norm after it."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import chex
@@ -9,15 +10,23 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig, RuntimeConfig
+from jaxformer.config.layers import layer_configs, layer_groups, layer_kinds, plugins_of
+from jaxformer.config.registry import lookup
 from jaxformer.errors import InputError
-from jaxformer.nn.axes import constrain, platform, stack_labels, unbox
-from jaxformer.nn.block import Block
-from jaxformer.nn.cache import Cache
+from jaxformer.nn.axes import constrain
+from jaxformer.nn.cache import Cache, LayerState
+from jaxformer.nn.depth import Repeat, find_repeat, run_layers, unstack
 from jaxformer.nn.dropout import maybe_dropout
-from jaxformer.nn.masks import Mask, check_per_token
+from jaxformer.nn.layer import Layer, running
+from jaxformer.nn.masks import Mask, check_dense, check_per_token
 from jaxformer.nn.norms import normalize
-from jaxformer.nn.positions import check_length, count_positions, position_module
-from jaxformer.nn.recording import COLLECTION, is_recording, record
+from jaxformer.nn.positions import check_length, count_positions, position_module, signal_settings
+from jaxformer.nn.recording import COLLECTION, SOWN, is_recording, record
+from jaxformer.nn.runtime import resolve
+from jaxformer.nn.weights import stack_labels, unbox
+
+# For a layer's config and index: the block's keywords, and the `Layer` that it runs in.
+_Inputs = Callable[[ModelConfig, jax.Array], tuple[dict[str, Any], Layer]]
 
 
 class Stack(nn.Module):
@@ -39,6 +48,7 @@ class Stack(nn.Module):
         *,
         positions: jax.Array | None = None,
         segment_ids: jax.Array | None = None,
+        attention_mask: jax.Array | None = None,
         memory: jax.Array | None = None,
         memory_mask: jax.Array | None = None,
         cache: Cache | None = None,
@@ -47,11 +57,13 @@ class Stack(nn.Module):
         """Embeddings [batch, length, width] to hidden states; with a cache, also the new cache.
 
         mask, positions, segment_ids: [batch, length]. The hidden state is 0 at padding.
+        attention_mask: [batch or 1, length, length], in place of the causal mask.
         memory: [batch, source, width] for cross-attention, with memory_mask [batch, source].
         """
         config = self.config
         chex.assert_shape(x, (None, None, config.width))
         self._check(x, mask, positions, segment_ids, cache)
+        check_dense(attention_mask, x.shape[0], x.shape[1], x.shape[1])
         mask = None if mask is None else jnp.asarray(mask, bool)
         if positions is None:
             positions = count_positions(x.shape[1], mask, segment_ids)
@@ -60,30 +72,41 @@ class Stack(nn.Module):
             if mask is not None:
                 positions = jnp.where(mask, positions, 0)
 
+        causal = self.causal and attention_mask is None
         if cache is None:
-            rule, key_positions = Mask(self.causal, config.window, mask, segment_ids), positions
+            rule = Mask(causal, None, mask, segment_ids, allowed=attention_mask)
+            key_positions = positions
         else:
             slot = cache.index
             cache = cache.claim(jnp.ones(x.shape[:2], bool) if mask is None else mask, positions)
             key_positions = cache.positions
-            rule = Mask(True, config.window, cache.valid, None, slot, key_positions)
+            if attention_mask is not None:  # It covers the new tokens, which see all earlier ones.
+                slots = jnp.ones((*attention_mask.shape[:2], cache.capacity), bool)
+                attention_mask = jax.lax.dynamic_update_slice_in_dim(slots, attention_mask, slot, 2)
+            rule = Mask(causal, None, cache.valid, None, slot, key_positions, attention_mask)
 
         position = position_module(config, self.causal)
         x = position.embed(x.astype(jnp.float32), positions)
         if config.embedding_norm:
             x = normalize(config, x, "embedding_norm")
         x = constrain(maybe_dropout(self, x, config.dropout, train), "batch", None, None)
-        shared = {
-            "mask": rule,
-            "positions": position.signal(positions, key_positions),
-            "memory": memory,
-            "memory_mask": memory_mask,
-        }
-        weights = self._block_weights(x, shared, cache)
+        signals = self._signals(position, positions, key_positions)
+        runtime = resolve(self.runtime)
+
+        def inputs(own: ModelConfig, index: jax.Array) -> tuple[dict[str, Any], Layer]:
+            keywords = {
+                "mask": rule.replace(window=own.window),  # type: ignore[attr-defined]
+                "positions": signals[signal_settings(own)],
+                "memory": memory,
+                "memory_mask": memory_mask,
+            }
+            return keywords, Layer(runtime, index, mask, segment_ids)
+
+        weights = self._block_weights(x, inputs, cache)
         if cache is None:
-            x = self._run(weights, x, shared, train)
+            x = self._run(weights, x, inputs, train)
         else:
-            x, cache = self._run_cached(weights, x, shared, cache)
+            x, cache = self._run_cached(weights, x, inputs, cache)
 
         if config.has_final_norm:
             x = normalize(config, x, "final_norm")
@@ -107,99 +130,134 @@ class Stack(nn.Module):
             cache.check_room(batch, length)
 
     @nn.nowrap
-    def _block(self) -> Block:
-        return Block(self.config, self.runtime, parent=None)
+    def _signals(self, position: Any, queries: jax.Array, keys: jax.Array) -> dict[Any, Any]:
+        """The position signal of each kind of layer, computed once for all that share it."""
+        modules = {signal_settings(self.config): position}
+        signals = {}
+        for kind in layer_kinds(self.config):
+            settings = signal_settings(kind)
+            if settings not in modules:
+                modules[settings] = position_module(kind, self.causal, f"position_{len(modules)}")
+            if settings not in signals:
+                signals[settings] = modules[settings].signal(queries, keys)
+        return signals
 
     @nn.nowrap
-    def _block_weights(self, x: jax.Array, shared: dict[str, Any], cache: Cache | None) -> Any:
-        if self.has_variable("params", "blocks"):
-            return unbox(self.get_variable("params", "blocks"))
+    def _block_weights(self, x: jax.Array, inputs: _Inputs, cache: Cache | None) -> dict[str, Any]:
+        """Each group's stacked weights. A layer's draw depends on its index, not on its group."""
+        groups = layer_groups(self.config)
 
-        def init_layer(key: jax.Array) -> Any:
-            state = None if cache is None else cache.layers[0]
-            variables = self._block().init(key, x, **shared, cache=state)
-            if len(variables) > 1:
+        def init_layer(config: ModelConfig, state: Any, key: jax.Array, index: jax.Array) -> Any:
+            keywords, layer = inputs(config, index)
+            with running(layer):
+                variables = _block(config, layer).init(
+                    key, x, **keywords, cache=_open(state, layer)
+                )
+            if len(held := sorted(set(variables) - set(SOWN))) > 1:
                 raise InputError(
-                    f"A block may hold only parameters, but this one has {sorted(variables)}. "
+                    f"A block may hold only parameters, but this one has {held}. "
                     "Keep a variant's other state in its cache."
                 )
             return variables["params"]
 
-        def init(key: jax.Array) -> Any:
-            return stack_labels(jax.jit(jax.vmap(init_layer))(self._layer_keys(key)))
-
-        return unbox(self.param("blocks", init, unbox=False))
+        if not self.has_variable("params", "blocks") and self.is_mutable_collection("params"):
+            keys = jax.random.split(self.make_rng("params"), self.config.layers)
+            for name, config, layers in groups:
+                state = None if cache is None else cache.layers[layers[0]]
+                init = jax.jit(jax.vmap(functools.partial(init_layer, config, state)))
+                index = jnp.asarray(layers, jnp.int32)
+                self.put_variable("params", name, stack_labels(init(keys[index], index)))
+        for group in groups:
+            if not self.has_variable("params", group.name):
+                raise InputError(
+                    f"The variables have no {self.name or 'stack'}/{group.name}, which holds layer "
+                    f"{group.layers[0]}. Use variables that were made for this config."
+                )
+        return {group.name: unbox(self.get_variable("params", group.name)) for group in groups}
 
     @nn.nowrap
-    def _layer_keys(self, key: jax.Array) -> jax.Array:
-        return jax.random.split(key, self.config.layers)
-
-    @nn.nowrap
-    def _run(self, weights: Any, x: jax.Array, shared: dict[str, Any], train: bool) -> jax.Array:
-        recording = is_recording(self)
+    def _run(
+        self, weights: dict[str, Any], x: jax.Array, inputs: _Inputs, train: bool
+    ) -> jax.Array:
+        config, runtime = self.config, resolve(self.runtime)
+        wanted = [COLLECTION] if is_recording(self) else []
+        wanted += [c for c in SOWN if self.is_mutable_collection(c) and not self.is_initializing()]
         random = train and self.has_rng("dropout")
-        keys = self._layer_keys(self.make_rng("dropout")) if random else None
+        keys = jax.random.split(self.make_rng("dropout"), config.layers) if random else None
 
-        def layer(x: jax.Array, own: tuple[Any, Any]) -> tuple[jax.Array, Any]:
-            params, key = own
-            x, seen = self._block().apply(
-                {"params": params},
-                x,
-                **shared,
-                train=train,
-                rngs={} if key is None else {"dropout": key},
-                mutable=[COLLECTION] if recording else [],
-            )
-            return x, seen.get(COLLECTION)
+        def call(own: ModelConfig, carry: Any, params: Any, index: jax.Array, key: Any) -> Any:
+            keywords, layer = inputs(own, index)
+            layer.sent.update(carry[1])
+            rngs = {} if key is None else {"dropout": key}
+            with running(layer):
+                x, seen = _block(own, layer).apply(
+                    {"params": params}, carry[0], **keywords, train=train, rngs=rngs, mutable=wanted
+                )
+            if COLLECTION in wanted:  # A user's block need not record these itself.
+                seen = {
+                    **seen,
+                    COLLECTION: {**seen.get(COLLECTION, {}), "input": carry[0], "output": x},
+                }
+            return (x, layer.sent), seen
 
-        scan = scans(self.config, self.runtime) and isinstance(weights, Mapping)
-        if self.runtime.remat:
-            layer = jax.checkpoint(layer, prevent_cse=not scan)
-        if scan:
-            x, seen = jax.lax.scan(layer, x, (weights, keys))
-        else:
-            each = []
-            for i, params in enumerate(unstack(weights)):
-                x, seen = layer(x, (params, None if keys is None else keys[i]))
-                each.append(seen)
-            seen = jax.tree.map(lambda *layers: jnp.stack(layers), *each)
-        record(self, "blocks", seen)
+        def widen(period: Callable[[Any], Any], carry: Any) -> Any:
+            if not plugins_of(config):  # No built-in part sends, so spare it a second trace.
+                return carry
+            unsent = jax.tree.map(jnp.zeros_like, jax.eval_shape(period, carry)[1])
+            return carry[0], unsent | carry[1]
+
+        configs = layer_configs(config)
+        scan = runtime.scans(config.layers) and isinstance(weights["blocks"], Mapping)
+        repeat = find_repeat(configs) if scan else Repeat()
+        if runtime.remat:
+            call = jax.checkpoint(call, prevent_cse=repeat.times < config.layers, static_argnums=0)
+        groups = layer_groups(config)
+        (x, _), seen = run_layers(call, (x, {}), configs, groups, weights, keys, repeat, widen)
+        for name, collections in seen.items():
+            for collection, values in collections.items():
+                self.put_variable(collection, name, values)
         return x
 
     @nn.nowrap
     def _run_cached(
-        self, weights: Any, x: jax.Array, shared: dict[str, Any], cache: Cache
+        self, weights: dict[str, Any], x: jax.Array, inputs: _Inputs, cache: Cache
     ) -> tuple[jax.Array, Cache]:
         """Always unrolled: a scan would copy each layer's weights and cache at every token."""
-        if cache.memory is not None:
-            shared = shared | {"memory_mask": cache.memory_mask}
+        params = {
+            index: own
+            for group in layer_groups(self.config)
+            for index, own in zip(group.layers, unstack(weights[group.name]), strict=True)
+        }
         states, memories = [], []
-        for i, params in enumerate(unstack(weights)):
-            inputs = shared if cache.memory is None else shared | {"memory": cache.memory[i]}
-            out: Any = self._block().apply({"params": params}, x, **inputs, cache=cache.layers[i])
+        sent: dict[str, Any] = {}
+        for i, config in enumerate(layer_configs(self.config)):
+            keywords, layer = inputs(config, jnp.int32(i))
+            if cache.memory is not None:
+                keywords |= {"memory": cache.memory[i], "memory_mask": cache.memory_mask}
+            layer.sent, state = sent, _open(cache.layers[i], layer)
+            with running(layer):
+                out: Any = _block(config, layer).apply(
+                    {"params": params[i]}, x, **keywords, cache=state
+                )
             x, state, memory = out
-            states.append(state)
+            states.append(LayerState(state, layer.state) if layer.state else state)
             memories.append(memory)
         # Under jit an overflow cannot raise, and JAX would overwrite the last slots in silence.
         x = jnp.where(cache.index > cache.capacity, jnp.nan, x)
         return x, cache.replace(  # type: ignore[attr-defined]
             layers=tuple(states),
             memory=None if memories[0] is None else tuple(memories),
-            memory_mask=shared["memory_mask"],
+            memory_mask=keywords["memory_mask"],
         )
 
 
-def scans(config: ModelConfig, runtime: RuntimeConfig) -> bool:
-    """Unrolled layers run faster, but each adds to the compilation: on a TPU, by minutes."""
-    return config.layers > 6 or platform() == "tpu" if runtime.scan is None else runtime.scan
+def _block(config: ModelConfig, layer: Layer) -> Any:
+    return lookup("block", config.block)(config, layer.runtime, parent=None)
 
 
-def unstack(weights: Any) -> tuple[Any, ...]:
-    """Each layer's weights, from stacked ones. Weights that are already apart pass through."""
-    if not isinstance(weights, Mapping):
-        return tuple(weights)
-    leaves, structure = jax.tree.flatten(weights)
-    return tuple(
-        jax.tree.unflatten(structure, layer)
-        for layer in zip(*map(jnp.unstack, leaves), strict=True)
-    )
+def _open(state: Any, layer: Layer) -> Any:
+    """The attention's part of a layer's cache. The rest goes into `layer.state`."""
+    if not isinstance(state, LayerState):
+        return state
+    layer.state.update(state.own)
+    return state.attention

@@ -18,7 +18,7 @@ def check_fits(program: CompiledStep, rows: int, length: int, kernel: str) -> No
     state, mesh = program.abstract_state, program.mesh
     held = device_bytes(state) + device_bytes(state.params)  # The second is the gradient.
     own_rows = max(1, rows // program.micro_batches(rows, length) // batch_shards(mesh))
-    passing = activation_bytes(program.model, own_rows, length, kernel == "reference")
+    passing = activation_bytes(program.model, own_rows, length, "reference" in kernel)
     passing //= mesh.shape["tensor"]
     capacity = _capacity(mesh.local_devices)
     if capacity is None or held + passing <= capacity:

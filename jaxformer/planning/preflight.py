@@ -2,8 +2,8 @@
 
 import jax
 
-from jaxformer.nn.block import compute_dtype
-from jaxformer.nn.kernels import planned_kernel
+from jaxformer.nn.runtime import resolve
+from jaxformer.planning.kernel import planned_kernel
 from jaxformer.planning.memory import check_fits
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.prepared_run import PreparedRun
@@ -18,7 +18,7 @@ def preflight(run: PreparedRun, compiled: CompiledStep) -> str:
         mask = run.task.attention_mask(shapes)
         kernel, reason = planned_kernel(config.model, config.runtime, length, **mask)
         check_fits(compiled, rows, length, kernel)
-        precision = jax.numpy.dtype(compute_dtype(config.runtime)).name
+        precision = resolve(config.runtime).dtype.name
     layout = ", ".join(f"{name} {size}" for name, size in mesh.shape.items() if size > 1)
     return (
         f"{compiled.parameters:,} parameters on {mesh.size} × {mesh.devices.flat[0].device_kind}"

@@ -15,8 +15,8 @@ from jaxformer.config.slices import Slice, slices
 from jaxformer.distributed.mesh import batch_shards, build_mesh
 from jaxformer.errors import InputError
 from jaxformer.models import Model
-from jaxformer.nn.kernels import planned_kernel
 from jaxformer.planning import compiler_output
+from jaxformer.planning.kernel import planned_kernel
 from jaxformer.planning.memory import device_bytes
 from jaxformer.tasks import TASKS
 from jaxformer.training.compiled_step import CompiledStep

@@ -35,6 +35,7 @@ _COMPONENTS = {
     "attention": "attention",
     "cross_attention": "cross-attention",
     "ffn": "feed-forward",
+    "block": "the block's own",
     "norm": "norms",
     "head": "head",
 }
@@ -62,10 +63,14 @@ def description_table(models: Sequence[Description]) -> RenderableType:
     row("Vocabulary", lambda m: _each_side(m, lambda side: f"{side['vocab_size']:,}"))
     if any(_extras(model) for model in models):
         row("Also", lambda m: _extras(m) or "-")
+    if any(_layer_kinds(model) for model in models):
+        row("Layers that differ", lambda m: _layer_kinds(m) or "-")
     table.add_section()
     row("Parameters", lambda m: f"{m['parameters']:,}")
+    if any(m["active_parameters"] != m["parameters"] for m in models):
+        row("  active for a token", lambda m: f"{m['active_parameters']:,}")
     for key, label in _COMPONENTS.items():
-        if any(m["parameters_by_component"][key] or key == "head" for m in models):
+        if any(m["parameters_by_component"].get(key) or key == "head" for m in models):
             table.add_row(Text(f"  {label}"), *(Text(_component(m, key)) for m in models))
     table.add_section()
     row("Length", lambda m: f"{m['length']:,} tokens")
@@ -84,6 +89,34 @@ def description_table(models: Sequence[Description]) -> RenderableType:
     if any(model["decoder"] for model in models):
         notes.append("For a translator, a token means one target token plus one source token.")
     return Group(table, Text("\n" + " ".join(notes), style="dim"))
+
+
+def weights_table(model: Description) -> RenderableType:
+    """A row for each of the description's `weights`."""
+    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False)
+    for title in (model["name"], "Shape", "Role", "Initialisation", "Optimizer"):
+        table.add_column(Text(title), overflow="fold")
+    for weight in model["weights"]:
+        scale = weight["rate_scale"]
+        cells = (
+            weight["path"],
+            " x ".join(map(str, weight["shape"])),
+            weight["role"] + ("" if weight["role_declared"] else " (inferred)"),
+            weight["init"] or "its own",
+            weight["optimizer"] + ", decay" * weight["decays"] + f", lr x {scale:g}" * (scale != 1),
+        )
+        table.add_row(*map(Text, cells))
+    return table
+
+
+def _layer_kinds(model: Description) -> str:
+    lines = []
+    for stack, kinds in model["layer_kinds"].items():
+        for kind in kinds:
+            layers = ", ".join(map(str, kind["layers"][:6])) + ", ..." * (len(kind["layers"]) > 6)
+            changes = ", ".join(f"{key}={value!r}" for key, value in kind["changes"].items())
+            lines += [f"{f'{stack} ' * bool(model['decoder'])}{layers}: {changes}"] * bool(changes)
+    return "\n".join(lines)
 
 
 def _word(name: str) -> str:
@@ -131,7 +164,7 @@ def _extras(model: Description) -> str:
 
 
 def _component(model: Description, key: str) -> str:
-    count = model["parameters_by_component"][key]
+    count = model["parameters_by_component"].get(key, 0)
     tied = model["tie_embeddings"] and model["family"] in ("language_model", "seq2seq")
     if key == "head" and tied:
         return f"{count:,} (tied)"

@@ -18,7 +18,7 @@ from jaxformer.reports.inspection_text import TITLES, depth_name, visible
 
 _BLUES = LinearSegmentedColormap.from_list("weights", ["#ffffff", "#4ba3d9", "#08306b"])
 _COLOURS = dict(zip(("attention", "ffn", "cross_attention"), style.PALETTE, strict=False))
-_FLAGS = {"uniform": style.PALETTE[2], "stuck": style.PALETTE[1]}
+_FLAGS = {"uniform": style.PALETTE[2], "stuck": style.PALETTE[1], "absent": style.GRID}
 _MOST_TICKS = 128
 
 

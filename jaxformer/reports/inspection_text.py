@@ -18,6 +18,7 @@ TITLES = {
     "ffn": "Feed-forward",
 }
 _SIGNS = {"\n": "↵", "\t": "⇥"}
+_STATES = {"uniform": "uniform", "absent": "with no attention map"}
 _LISTED_HEADS = 4
 
 
@@ -57,7 +58,11 @@ def head_verdict(attention: Attention) -> str:
     groups: dict[str, list[str]] = {}
     for flag in attention.flags:
         key = flag["key"]
-        state = "uniform" if key is None else f"stuck on token {key} {_quoted(attention.keys[key])}"
+        state = (
+            _STATES[flag["flag"]]
+            if key is None
+            else f"stuck on token {key} {_quoted(attention.keys[key])}"
+        )
         groups.setdefault(state, []).append(f"{flag['layer']}.{flag['head']}")
     parts = []
     for state, heads in groups.items():

@@ -9,7 +9,8 @@ import jax
 
 from jaxformer.config import MeshConfig, RunConfig, Settings, from_dict, to_dict
 from jaxformer.config.files import merge
-from jaxformer.config.registry import stored_plugin_hashes
+from jaxformer.config.plugins import stored_plugin_hashes
+from jaxformer.config.registry import is_known
 from jaxformer.data import Tokenizer
 from jaxformer.distributed.mesh import build_mesh, check_model_divides, distribute, sharded_params
 from jaxformer.errors import InputError
@@ -58,6 +59,10 @@ def read_architecture(
         settings, labels = folder.settings(), folder.manifest().labels
         # How it was computed then says nothing about the machine it is on now.
         del settings["mesh"], settings["runtime"]
+        # Using a model does not need the plug-ins that only trained it.
+        for kind, part, key in (("optimizer", "optimizer", "name"), ("loss", "train", "loss")):
+            if not is_known(kind, settings[part].get(key)):
+                settings[part].pop(key, None)
     else:
         from jaxformer import hub
 

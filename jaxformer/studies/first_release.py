@@ -8,7 +8,7 @@ from etils import epath
 
 from jaxformer.config import RunConfig, Settings, to_dict
 from jaxformer.config.files import flatten, merge, parse_yaml
-from jaxformer.config.registry import SOURCE_OF
+from jaxformer.config.plugins import SOURCE_OF
 from jaxformer.config.study import TUNING_SEED, read_study
 from jaxformer.errors import InputError
 from jaxformer.runs import files

@@ -10,7 +10,7 @@ from etils import epath
 
 from jaxformer.config import FORMAT_VERSION, Settings
 from jaxformer.config.files import check_format
-from jaxformer.config.registry import SOURCE_OF
+from jaxformer.config.plugins import SOURCE_OF
 from jaxformer.config.study import Study
 from jaxformer.data.cache import digest
 from jaxformer.errors import InputError

@@ -10,7 +10,7 @@ import jax
 from etils import epath
 
 from jaxformer.config import RunConfig, Settings, from_dict
-from jaxformer.config.registry import SOURCE_OF
+from jaxformer.config.plugins import SOURCE_OF
 from jaxformer.data.cache import digest
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError

@@ -9,8 +9,16 @@ import numpy as np
 
 from jaxformer.config import RunConfig
 from jaxformer.models import Classifier, Encoder, param_shapes
-from jaxformer.tasks.losses import cross_entropy
-from jaxformer.tasks.task import Devices, Loss, Metrics, Task, mode, token_shapes
+from jaxformer.tasks.losses import Objective
+from jaxformer.tasks.task import (
+    Devices,
+    Loss,
+    Metrics,
+    Task,
+    forward,
+    token_shapes,
+    with_sown,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -62,10 +70,12 @@ class Classification(Task):
         return {"max_len": config.length}
 
     @staticmethod
-    def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:
-        logits = model.apply({"params": params}, batch["inputs"], batch["mask"], **mode(key))
+    def loss(
+        model: Any, params: Any, batch: Any, key: jax.Array | None, objective: Objective
+    ) -> Loss:
+        logits, sown = forward(model, params, key, batch["inputs"], batch["mask"])
         known = batch["weights"] * (batch["labels"] >= 0)
-        return cross_entropy(logits, batch["labels"], known, smoothing)
+        return with_sown(objective(logits, batch["labels"], known), sown)
 
     def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
         total, weight = self.total_loss(params, split, devices)

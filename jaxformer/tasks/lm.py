@@ -12,8 +12,16 @@ from jaxformer.config import RunConfig
 from jaxformer.data import Corpus
 from jaxformer.data.datasets.recall import Recall
 from jaxformer.models import LanguageModel
-from jaxformer.tasks.losses import token_loss
-from jaxformer.tasks.task import Devices, Loss, Metrics, Task, mode, token_shapes
+from jaxformer.tasks.losses import Objective, token_loss
+from jaxformer.tasks.task import (
+    Devices,
+    Loss,
+    Metrics,
+    Task,
+    forward,
+    token_shapes,
+    with_sown,
+)
 
 # The bigram yardstick reads at most this much of each split.
 _BIGRAM_TOKENS = 20_000_000
@@ -52,16 +60,14 @@ class LanguageModelling(Task):
         return {} if config.init_from else {"max_len": min(config.length, config.model.max_len)}
 
     @staticmethod
-    def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:
-        hidden = model.apply(
-            {"params": params},
-            batch["inputs"],
-            segment_ids=batch.get("segment_ids"),
-            method="hidden",
-            **mode(key),
-        )
+    def loss(
+        model: Any, params: Any, batch: Any, key: jax.Array | None, objective: Objective
+    ) -> Loss:
+        options = {"segment_ids": batch.get("segment_ids"), "method": "hidden"}
+        hidden, sown = forward(model, params, key, batch["inputs"], **options)
         targets, weights = batch["targets"], batch["weights"]
-        return token_loss(model, params, hidden, targets, weights, smoothing, train=key is not None)
+        scored = token_loss(model, params, hidden, targets, weights, objective, key is not None)
+        return with_sown(scored, sown)
 
     def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
         nats, targets = self.total_loss(params, split, devices)

@@ -1,18 +1,24 @@
 """Cross-entropy as a (sum, weight) pair, which is divided only once every part is added up."""
 
-from typing import Any
+import dataclasses
+import inspect
+from typing import Any, Self
 
 import chex
 import jax
 import jax.numpy as jnp
 
+from jaxformer.config import TrainConfig
+from jaxformer.config.registry import built_in, lookup
+from jaxformer.errors import InputError
 from jaxformer.models import LanguageModel, Seq2Seq
-from jaxformer.nn.axes import platform
+from jaxformer.nn.runtime import resolve
 
 # Above this many logits in one row, they are computed a stretch of the sequence at a time.
 CHUNK_LOGITS = 2**23
 
 
+@built_in("loss", "cross_entropy")
 def cross_entropy(
     logits: jax.Array, targets: jax.Array, weights: jax.Array, smoothing: float = 0.0
 ) -> tuple[jax.Array, jax.Array]:
@@ -31,29 +37,70 @@ def cross_entropy(
     return (losses * weights).sum(), weights.astype(jnp.float32).sum()
 
 
+# The summed loss, its weight, and the terms that are added to it and logged, as (sum, weight).
+Scored = tuple[jax.Array, jax.Array, dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """What is minimised. The default is plain cross-entropy, which evaluation always uses."""
+
+    loss: str = "cross_entropy"
+    smoothing: float = 0.0
+    z_loss: float = 0.0
+
+    @classmethod
+    def of(cls, train: TrainConfig) -> Self:
+        """What a run trains on."""
+        return cls(train.loss, train.label_smoothing, train.z_loss)
+
+    def __call__(self, logits: jax.Array, targets: jax.Array, weights: jax.Array) -> Scored:
+        """logits: [..., classes]. targets, weights: [...]."""
+        function = lookup("loss", self.loss)
+        if self.smoothing and "smoothing" not in inspect.signature(function).parameters:
+            raise InputError(
+                f"The loss {self.loss!r} has no `smoothing` argument. Give it one, or set "
+                "train.label_smoothing=0."
+            )
+        pair = function(
+            logits, targets, weights, **({"smoothing": self.smoothing} if self.smoothing else {})
+        )
+        if not isinstance(pair, tuple) or [jnp.shape(x) for x in pair] != [(), ()]:
+            raise InputError(
+                f"The loss {self.loss!r} must return two scalars, as jaxformer.cross_entropy does: "
+                "the weighted sum of the losses, and the sum of the weights."
+            )
+        terms = {}
+        if self.z_loss:  # Keeps the softmax's normaliser near 1.
+            squares = jnp.square(jax.nn.logsumexp(logits, axis=-1))
+            terms["z_loss"] = (self.z_loss * (squares * weights).sum(), weights.sum())
+        return pair[0], pair[1], terms
+
+
 def token_loss(
     model: LanguageModel | Seq2Seq,
     params: Any,
     hidden: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
-    smoothing: float = 0.0,
+    objective: Objective,
     train: bool = False,
-) -> tuple[jax.Array, jax.Array]:
-    """`cross_entropy` of the model's head on `hidden` [batch, length, width].
+) -> Scored:
+    """The objective of the model's head on `hidden` [batch, length, width].
 
     With a large vocabulary, no more than a chunk of the logits exists at a time, in the
     backward pass too. Chunks are computed twice, so a GPU with room to spare trains without.
     """
 
-    def loss(part: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    def loss(part: tuple[jax.Array, ...]) -> Scored:
         logits: Any = model.apply({"params": params}, part[0], train=train, method="logits")
-        return cross_entropy(logits, part[1], part[2], smoothing)
+        return objective(logits, part[1], part[2])
 
     batch, length = targets.shape
     vocab = model.config.decoder_vocab_size or model.config.vocab_size
     chunks = min(length, -(-length * vocab // CHUNK_LOGITS))
-    if chunks == 1 or (train and _gpu_has_room(batch * length * vocab)):
+    fits = batch * length * vocab <= resolve(model.runtime).unchunked_logits
+    if chunks == 1 or (train and fits):
         return loss((hidden, targets, weights))
     chunks = next((n for n in range(chunks, 2 * chunks) if length % n == 0), chunks)
 
@@ -62,14 +109,4 @@ def token_loss(
         return x.reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
     parts = (split(hidden), split(targets), split(weights))
-    totals, counts = jax.lax.map(jax.checkpoint(loss, prevent_cse=False), parts)
-    return totals.sum(), counts.sum()
-
-
-def _gpu_has_room(logits: int) -> bool:
-    """Whether bfloat16 logits and their gradient take at most an eighth of each card's memory."""
-    if platform() != "gpu":
-        return False
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-    limit -= limit % 2**32  # Hosts must decide alike, and their limits may differ a little.
-    return 4 * logits / max(jax.sharding.get_abstract_mesh().size, 1) <= limit / 8
+    return jax.tree.map(jnp.sum, jax.lax.map(jax.checkpoint(loss, prevent_cse=False), parts))

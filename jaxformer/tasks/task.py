@@ -13,8 +13,11 @@ from jaxformer.config import RunConfig
 from jaxformer.data import Batch, Corpus, prepare
 from jaxformer.errors import InputError
 from jaxformer.models import Model
+from jaxformer.nn.recording import SOWN
+from jaxformer.tasks.losses import Objective, Scored
 
-Loss = tuple[jax.Array, jax.Array]
+# The summed loss, its weight, and what the model's parts have sown.
+Loss = tuple[jax.Array, jax.Array, dict[str, Any]]
 Metrics = dict[str, Any]
 
 
@@ -116,7 +119,9 @@ class Task(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:
+    def loss(
+        model: Any, params: Any, batch: Any, key: jax.Array | None, objective: Objective
+    ) -> Loss:
         """The summed loss of a batch and its weight. With a key, dropout is on."""
 
     @abc.abstractmethod
@@ -164,9 +169,19 @@ class Task(abc.ABC):
         return map(devices.put, self.corpus.splits[split].eval_batches(rows, devices.rows))
 
 
-def mode(key: jax.Array | None) -> dict[str, Any]:
-    """The keywords of `apply` that turn dropout on when there is a key."""
-    return {} if key is None else {"train": True, "rngs": {"dropout": key}}
+def forward(model: Any, params: Any, key: jax.Array | None, *inputs: Any, **options: Any) -> Any:
+    """The model's output and what it has sown. With a key it is training, and dropout is on."""
+    if key is None:
+        return model.apply({"params": params}, *inputs, **options), {}
+    options |= {"train": True, "rngs": {"dropout": key}, "mutable": SOWN}
+    return model.apply({"params": params}, *inputs, **options)
+
+
+def with_sown(scored: Scored, sown: Any) -> Loss:
+    """A task's loss, from its objective and what its model has sown."""
+    total, weight, terms = scored
+    own = {"objective": {name: (pair,) for name, pair in terms.items()}}
+    return total, weight, {**sown, "losses": {**sown.get("losses", {}), **own}}
 
 
 def token_shapes(config: RunConfig, **dtypes: Any) -> dict[str, jax.ShapeDtypeStruct]:
@@ -177,5 +192,5 @@ def token_shapes(config: RunConfig, **dtypes: Any) -> dict[str, jax.ShapeDtypeSt
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _score(loss: Callable[..., Loss], model: Model, params: Any, batch: Any) -> Loss:
-    return loss(model, params, batch, None, 0.0)
+def _score(loss: Callable[..., Loss], model: Model, params: Any, batch: Any) -> Any:
+    return loss(model, params, batch, None, Objective())[:2]

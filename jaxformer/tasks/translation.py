@@ -9,8 +9,16 @@ import numpy as np
 from jaxformer.config import RunConfig
 from jaxformer.decoding import Decoder, translate_texts
 from jaxformer.models import Seq2Seq
-from jaxformer.tasks.losses import token_loss
-from jaxformer.tasks.task import Devices, Loss, Metrics, Task, mode, token_shapes
+from jaxformer.tasks.losses import Objective, token_loss
+from jaxformer.tasks.task import (
+    Devices,
+    Loss,
+    Metrics,
+    Task,
+    forward,
+    token_shapes,
+    with_sown,
+)
 
 
 class Translation(Task):
@@ -35,15 +43,18 @@ class Translation(Task):
         return {"beam_size": decoding.beam_size, "length_penalty": decoding.length_penalty}
 
     @staticmethod
-    def loss(model: Any, params: Any, batch: Any, key: jax.Array | None, smoothing: float) -> Loss:
+    def loss(
+        model: Any, params: Any, batch: Any, key: jax.Array | None, objective: Objective
+    ) -> Loss:
         def hidden(model: Seq2Seq, train: bool = False) -> jax.Array:
             memory = model.encode(batch["source"], batch["source_mask"], train=train)
             # Targets are padded on the right, where the causal mask already hides the padding.
             return model.hidden(batch["inputs"], memory, batch["source_mask"], train=train)
 
-        states = model.apply({"params": params}, method=hidden, **mode(key))
+        states, sown = forward(model, params, key, method=hidden)
         targets, weights = batch["targets"], batch["weights"]
-        return token_loss(model, params, states, targets, weights, smoothing, train=key is not None)
+        scored = token_loss(model, params, states, targets, weights, objective, key is not None)
+        return with_sown(scored, sown)
 
     def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
         config = self.config

@@ -16,12 +16,13 @@ from jaxformer.distributed.mesh import (
     check_batch_divides,
     check_model_divides,
     shard_like_params,
-    sharded_params,
+    shard_weights,
     shardings,
 )
-from jaxformer.models import Model, count_params, init_params
+from jaxformer.models import Model, count_params, init_params, weight_specs
 from jaxformer.nn.axes import RULES
 from jaxformer.tasks import TASKS
+from jaxformer.tasks.losses import Objective
 from jaxformer.training.optimizers import build_optimizer
 from jaxformer.training.step import TrainState, pure_step
 
@@ -31,6 +32,7 @@ class CompiledStep:
 
     step(state, batch): the one compiled step, with its state donated.
     step_together(states, batches): the same for several runs at once, under `vmap`.
+    weights: a `WeightSpec` for each parameter.
     abstract_state: the shape and sharding of every array in the state.
     """
 
@@ -41,8 +43,9 @@ class CompiledStep:
         check_batch_divides(config, mesh)
         self.config, self.model, self.mesh = config, model, mesh
         self.on_cpu = mesh.abstract_mesh.abstract_device.platform == "cpu"
-        self.optimizer = build_optimizer(config.optimizer, config.train.steps)
-        params = sharded_params(model, mesh)
+        self.weights = weight_specs(model)
+        self.optimizer = build_optimizer(config.optimizer, config.train.steps, self.weights)
+        params = shard_weights(self.weights, mesh)
         self.parameters = count_params(params)
         state = jax.eval_shape(lambda p: TrainState.create(p, self.optimizer), params)
         self.abstract_state = shard_like_params(state, params, mesh)
@@ -89,8 +92,8 @@ class CompiledStep:
         return state.replace(opt_state=optax.tree.set(state.opt_state, peak_rate=rate))
 
     def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
-        smoothing = self.config.train.label_smoothing
-        loss = functools.partial(self._task.loss, self.model, smoothing=smoothing)
+        objective = Objective.of(self.config.train)
+        loss = functools.partial(self._task.loss, self.model, objective=objective)
         parts = self.micro_batches(*batch["inputs"].shape)
         state, metrics = pure_step(loss, self.optimizer, None, parts)(state, batch)
         return state, metrics | {"tokens": self._task.count_tokens(batch)}

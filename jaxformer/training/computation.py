@@ -23,6 +23,7 @@ from jaxformer.models import Seq2Seq, init_cache
 from jaxformer.runs import files
 from jaxformer.runs.folder import RunFolder
 from jaxformer.tasks import Task
+from jaxformer.tasks.losses import Objective
 from jaxformer.training.compiled_step import CompiledStep
 
 _FILE = "computation.json"
@@ -74,7 +75,7 @@ def trace_computation(task: Task) -> Computation:
 
         def everything(seed: jax.Array, rate: jax.Array, batch: Any) -> Any:
             state, metrics = compiled.step(compiled.fresh_state(seed, rate, {}), batch)
-            score = task.loss(model, state.params, batch, None, 0.0)
+            score = task.loss(model, state.params, batch, None, Objective())
             return state, metrics, score, _decode(model, state.params, batch["inputs"])
 
         traced = jax.jit(everything).trace(np.uint32(0), np.float32(0), shapes)

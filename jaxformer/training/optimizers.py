@@ -1,5 +1,9 @@
-"""AdamW and Muon with their schedules. The peak rate is state, so a new rate compiles nothing."""
+"""Optimizers and their schedules.
 
+The peak learning rate is state, so a new one compiles nothing.
+"""
+
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +12,10 @@ import numpy as np
 import optax
 
 from jaxformer.config import OptimizerConfig
+from jaxformer.config.registry import built_in, lookup, registered
+from jaxformer.errors import InputError
+from jaxformer.nn.roles import ROLES
+from jaxformer.nn.weights import WeightSpec
 
 
 class RateState(NamedTuple):
@@ -32,37 +40,89 @@ def schedule(config: OptimizerConfig, steps: int, step: Any) -> Any:
     return rise * (config.final_rate_scale + (1 - config.final_rate_scale) * left)
 
 
-def build_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
-    """The config's optimizer, for the parameters of one of our models."""
-    direction = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-    if config.name == "muon":
-        direction = optax.partition({"muon": _muon(config), "adam": direction}, _muon_or_adam)
-    return optax.chain(
-        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
-        direction,
-        optax.add_decayed_weights(
-            config.weight_decay, lambda p: jax.tree.map_with_path(_decays, p)
-        ),
-        _scale_by_rate(config, steps),
-    )
+@dataclasses.dataclass(frozen=True)
+class Treatment:
+    """How one weight is trained. `rate_scale` multiplies the learning rate."""
+
+    optimizer: str
+    decays: bool
+    rate_scale: float
 
 
-def _in_blocks(path: Any) -> bool:
-    return any(entry.key == "blocks" for entry in path)
+def treatments(config: OptimizerConfig, weights: Any) -> Any:
+    """A `Treatment` for each `WeightSpec` in the tree that `weight_specs` gives."""
 
-
-def _decays(path: Any, leaf: jax.Array) -> bool:
-    """Matrices decay. Gains and biases do not, although the axis of layers makes them 2-D."""
-    return leaf.ndim - _in_blocks(path) >= 2
-
-
-def _muon_or_adam(params: Any) -> Any:
-    def label(path: Any, leaf: jax.Array) -> str:
-        return (
-            "muon" if _in_blocks(path) and path[-1].key == "kernel" and leaf.ndim >= 3 else "adam"
+    def treat(path: Any, weight: WeightSpec) -> Treatment:
+        role, in_block = ROLES[weight.role], weight.stacked and weight.is_matrix
+        if not weight.declared and config.infer_roles != "shape":
+            # As the first release trained it, so that its runs resume.
+            role = ROLES[{"kernel": "hidden", "table": "table"}.get(path[-1].key, "other")]
+        left_to_adam = config.name == "muon" and not (role.muon and in_block)
+        return Treatment(
+            "adamw" if left_to_adam else config.name,
+            role.decays and weight.is_matrix,
+            getattr(config, role.rate_scale) if role.rate_scale else 1.0,
         )
 
-    return jax.tree.map_with_path(label, params)
+    return jax.tree.map_with_path(treat, weights)
+
+
+def build_optimizer(
+    config: OptimizerConfig, steps: int, weights: Any
+) -> optax.GradientTransformation:
+    """Clipping, the config's update rule, weight decay and the schedule, for these `WeightSpec`."""
+    treated = treatments(config, weights)
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    decay = optax.add_decayed_weights(
+        config.weight_decay, jax.tree.map(lambda t: t.decays, treated)
+    )
+    rule = lookup("optimizer", config.name)
+    if registered("optimizer", config.name):
+        direction = _as_direction(rule, config, steps)
+    else:
+        direction = rule(config, treated)
+    return optax.chain(clip, direction, decay, _scale_by_rate(config, steps, treated))
+
+
+@built_in("optimizer", "adamw")
+def _adam(config: OptimizerConfig, treated: Any) -> optax.GradientTransformation:
+    return optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+
+
+@built_in("optimizer", "muon")
+def _muon_and_adam(config: OptimizerConfig, treated: Any) -> optax.GradientTransformation:
+    labels = jax.tree.map(lambda t: "muon" if t.optimizer == "muon" else "adam", treated)
+    return optax.partition({"muon": _muon(config), "adam": _adam(config, treated)}, labels)
+
+
+def _as_direction(rule: Any, config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+    """A user's optimizer at each step's learning rate, with that rate divided out again.
+
+    It then takes the place of Adam's direction, and decay and rate scales apply to it alike.
+    """
+
+    def at(rate: jax.Array) -> optax.GradientTransformation:
+        try:
+            built = rule(rate, **config.options)
+            return optax.GradientTransformation(built.init, built.update)
+        except (TypeError, AttributeError) as error:
+            raise InputError(
+                f"The optimizer {config.name!r} must be a function from a learning rate, which is "
+                f"an array, and optimizer.options to an Optax transformation, but: {error}"
+            ) from error
+
+    def init(params: Any) -> Any:
+        rate = RateState(jnp.int32(0), jnp.float32(config.learning_rate))
+        return rate, at(rate.peak_rate).init(params)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        (count, peak), inner = state
+        rate = peak * schedule(config, steps, count)
+        updates, inner = at(rate).update(grads, inner, params)
+        divisor = jnp.where(rate > 0, -rate, 1)
+        return jax.tree.map(lambda u: u / divisor, updates), (RateState(count + 1, peak), inner)
+
+    return optax.GradientTransformation(init, update)
 
 
 def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
@@ -81,18 +141,15 @@ def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
     )
 
 
-def _scale_by_rate(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
-    def scale(path: Any) -> float:
-        if path[0].key == "head":
-            return config.head_rate_scale
-        return config.embedding_rate_scale if path[-1].key == "table" else 1.0
-
+def _scale_by_rate(
+    config: OptimizerConfig, steps: int, treated: Any
+) -> optax.GradientTransformation:
     def init(params: Any) -> RateState:
         return RateState(jnp.int32(0), jnp.float32(config.learning_rate))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, RateState]:
         rate = state.peak_rate * schedule(config, steps, state.count)
-        updates = jax.tree.map_with_path(lambda path, u: -rate * scale(path) * u, updates)
+        updates = jax.tree.map(lambda u, t: -rate * t.rate_scale * u, updates, treated)
         return updates, RateState(state.count + 1, state.peak_rate)
 
     return optax.GradientTransformation(init, update)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxformer.config import DataConfig, ModelConfig, RunConfig, Settings, from_dict, to_dict
 from jaxformer.config.files import flatten, merge
-from jaxformer.config.registry import stored_plugin_hashes
+from jaxformer.config.plugins import stored_plugin_hashes
 from jaxformer.config.schema import is_set
 from jaxformer.data import Tokenizer
 from jaxformer.data.batches import TrainBatches
@@ -29,6 +29,7 @@ from jaxformer.runs.stored_model import (
 )
 from jaxformer.tasks import TASKS, Task
 from jaxformer.training.computation import Computation, trace_computation
+from jaxformer.training.weight_table import settle_roles
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +85,13 @@ def inherit(settings: Settings, parent: RunConfig | None = None) -> Settings:
     return settings | own | {"data": data | (settings.get("data") or {})}
 
 
-def prepare_run(settings: Settings, folder: RunFolder | None = None) -> PreparedRun:
-    """Checks the settings and prepares the data. A run that `folder` holds keeps its tokenizer."""
+def prepare_run(
+    settings: Settings, folder: RunFolder | None = None, roles_by_name: bool = True
+) -> PreparedRun:
+    """Checks the settings and prepares the data. A run that `folder` holds keeps its tokenizer.
+
+    roles_by_name: without a folder, whether the run joins others that the first release stored.
+    """
     from_dict(RunConfig, settings | {"model": {}, "data": {}})  # Before any download.
     resumed = folder if folder is not None and folder.holds_run() else None
     parent = tokenizer = None
@@ -111,10 +117,16 @@ def prepare_run(settings: Settings, folder: RunFolder | None = None) -> Prepared
 
     corpus = TASKS[config.task].prepare_data(config, tokenizer=tokenizer)
     config = with_vocabulary(config, settings, corpus.tokenizer.vocab_size)
+    model = TASKS[config.task].build_model(config, len(corpus.labels or ()))
+    if folder is not None:
+        roles_by_name = bool(resumed and not resumed.settings()["optimizer"].get("infer_roles"))
+    config = dataclasses.replace(
+        config, optimizer=settle_roles(model, config.optimizer, roles_by_name)
+    )
     task = TASKS[config.task](config, corpus)
     hashes = {f"{split} data": digest for split, digest in corpus.hashes.items()}
     hashes["tokenizer"] = corpus.tokenizer.fingerprint
-    hashes |= stored_plugin_hashes(config.model)
+    hashes |= stored_plugin_hashes(config)
     initial = {} if parent is None else _initial_weights(parent, task)
     if resumed and orphan:
         hashes["initial weights"] = resumed.manifest().hashes["initial weights"]
@@ -124,7 +136,7 @@ def prepare_run(settings: Settings, folder: RunFolder | None = None) -> Prepared
         for leaf in jax.tree.leaves(initial):
             digest.update(np.ascontiguousarray(leaf).data)
         hashes["initial weights"] = digest.hexdigest()
-    computation = trace_computation(task) if stored_plugin_hashes(config.model) else None
+    computation = trace_computation(task) if stored_plugin_hashes(config) else None
     return PreparedRun(config, task, initial, hashes, computation)
 
 

@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from jaxformer.config import RunConfig, Settings, from_dict, to_dict
-from jaxformer.config.registry import SOURCE_OF
+from jaxformer.config.plugins import SOURCE_OF
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
 from jaxformer.runs import files

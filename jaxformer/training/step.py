@@ -10,8 +10,9 @@ from flax import struct
 
 from jaxformer.errors import InputError
 from jaxformer.nn import constrain
+from jaxformer.training import sown
 
-LossFunction = Callable[[Any, Any, jax.Array], tuple[jax.Array, jax.Array]]
+LossFunction = Callable[[Any, Any, jax.Array], tuple[Any, ...]]
 Step = Callable[["TrainState", Any], tuple["TrainState", dict[str, jax.Array]]]
 
 
@@ -40,9 +41,12 @@ def make_train_step(
 ) -> Step:
     """Returns `step(state, batch) -> (state, metrics)`, compiled and with its state donated.
 
-    loss_fn(params, batch, key) returns (sum of the losses, their total weight).
+    loss_fn(params, batch, key) returns (sum of the losses, their total weight). It may add a third
+        item: what `model.apply(..., mutable=["losses", "metrics"])` gave beside its output.
+        Those losses are then added to the loss, and both kinds join the metrics by name.
     axis_name: for `jax.pmap(step, axis_name)`, which then does the compiling.
-    micro_batches: splits the rows of every array in the batch, to the same gradient.
+    micro_batches: gradient accumulation over that many parts of the rows of every array in the
+        batch. Each part gets its own key, so without dropout the gradient is the same.
     The metrics are `loss`, `weight`, `gradient_norm` and `skipped`. A step whose loss, gradient
     or update is not finite is skipped: only `state.step` changes.
     """
@@ -62,41 +66,79 @@ def pure_step(
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
         if axis_name:
             key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-        sums = _accumulate(loss_fn, state.params, batch, key, micro_batches)
-        (total, weight), grads = jax.lax.psum(sums, axis_name) if axis_name else sums
+        sums = _accumulate(loss_fn, state.params, batch, key, micro_batches, axis_name)
+        (total, weight, extra), grads = jax.lax.psum(sums, axis_name) if axis_name else sums
         divisor = jnp.where(weight > 0, weight, 1)
         loss, grads = total / divisor, jax.tree.map(lambda g: (g / divisor).astype(g.dtype), grads)
 
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
         norm = optax.tree.norm(grads)
-        finite = jnp.isfinite(loss + norm + optax.tree.norm(updates))
+        finite = jnp.isfinite(loss + sown.added_loss(extra, {}) + norm + optax.tree.norm(updates))
         params, opt_state = optax.tree.where(
             finite,
             (optax.apply_updates(state.params, updates), opt_state),
             (state.params, state.opt_state),
         )
         metrics = {"loss": loss, "weight": weight, "gradient_norm": norm, "skipped": ~finite}
-        return TrainState(state.step + 1, state.seed, params, opt_state), metrics
+        return TrainState(state.step + 1, state.seed, params, opt_state), metrics | sown.logged(
+            extra
+        )
 
     return step
 
 
-def _accumulate(loss_fn: LossFunction, params: Any, batch: Any, key: jax.Array, parts: int) -> Any:
-    """((summed loss, weight), gradient of the summed loss), over the whole batch."""
+def _accumulate(
+    loss_fn: LossFunction, params: Any, batch: Any, key: jax.Array, parts: int, axis: str | None
+) -> Any:
+    """((summed loss, weight, sown sums), gradient of the summed losses), over the whole batch."""
+    whole = (batch, key) if parts == 1 else (_split(batch, parts), jax.random.split(key, parts))
 
-    def checked(params: Any, batch: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pair = loss_fn(params, batch, key)
-        if not isinstance(pair, tuple) or [jnp.shape(x) for x in pair] != [(), ()]:
+    def evaluate(params: Any, batch: Any, key: jax.Array) -> tuple[jax.Array, jax.Array, sown.Sums]:
+        found = loss_fn(params, batch, key)
+        if (
+            not isinstance(found, tuple)
+            or len(found) > 3
+            or [jnp.shape(x) for x in found[:2]] != [(), ()]
+        ):
             raise InputError(
                 "loss_fn must return two scalars: the sum of the losses, and their total weight, "
                 "such as the number of real tokens. The step divides them."
             )
-        return jnp.asarray(pair[0], jnp.float32), jnp.asarray(pair[1], jnp.float32)
+        total, weight = (jnp.asarray(x, jnp.float32) for x in found[:2])
+        return (
+            total,
+            weight,
+            sown.as_sums(found[2] if found[2:] else {}, jax.lax.stop_gradient(weight)),
+        )
 
-    gradient = jax.value_and_grad(checked, has_aux=True)
+    def shares(weight: jax.Array, extra: sown.Sums) -> dict[sown.Key, jax.Array]:
+        """The step divides by the main weight, so a loss with its own is scaled by their ratio."""
+        own = [key for key in extra if key.own_weight and key.collection == "losses"]
+        if own and parts > 1:  # The compiler keeps only what the weights depend on.
+            each = jax.lax.map(lambda part: evaluate(params, *part)[1:], whole)
+            weight, extra = jax.tree.map(lambda x: x.sum(axis=0), each)
+        totals = jax.lax.stop_gradient((weight, {key: extra[key][1] for key in own}))
+        weight, weights = jax.lax.psum(totals, axis) if axis and own else totals
+        return {key: weight / jnp.where(w > 0, w, 1) for key, w in weights.items()}
+
+    def objective(params: Any, batch: Any, key: jax.Array) -> tuple[jax.Array, Any]:
+        total, weight, extra = found = evaluate(params, batch, key)
+        return (total + sown.added_loss(extra, shares(weight, extra)) if extra else total), found
+
+    gradient = jax.grad(objective, has_aux=True)
     if parts == 1:
-        return gradient(params, batch, key)
+        return gradient(params, *whole)[::-1]
 
+    def add(sums: Any, part: Any) -> tuple[Any, sown.Sums]:
+        grads, (total, weight, extra) = gradient(params, *part)
+        return optax.tree.add(sums, ((total, weight), grads)), extra
+
+    zeros = ((jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(params))
+    (main, grads), extra = jax.lax.scan(add, zeros, whole)
+    return (*main, jax.tree.map(lambda x: x.sum(axis=0), extra)), grads
+
+
+def _split(batch: Any, parts: int) -> Any:
     def split(x: jax.Array) -> jax.Array:
         if x.ndim == 0 or x.shape[0] % parts:
             raise InputError(f"{parts} micro-batches do not divide the rows of an array {x.shape}.")
@@ -104,8 +146,4 @@ def _accumulate(loss_fn: LossFunction, params: Any, batch: Any, key: jax.Array, 
         x = x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1)
         return constrain(x, None, "batch", *[None] * (x.ndim - 2))
 
-    def add(sums: Any, part: Any) -> tuple[Any, None]:
-        return optax.tree.add(sums, gradient(params, *part)), None
-
-    zeros = ((jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(params))
-    return jax.lax.scan(add, zeros, (jax.tree.map(split, batch), jax.random.split(key, parts)))[0]
+    return jax.tree.map(split, batch)

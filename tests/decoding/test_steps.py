@@ -111,7 +111,8 @@ def test_the_products_for_large_matrices_change_nothing(tied, rows, random_varia
     prepared = prepare(model, variables)
     if rows > 1:
         prepared = transpose_large(model, prepared)
-        assert cpu_matmul.TRANSPOSED in prepared["params"]["decoder"]["blocks"][0]["ffn"]["up"]
+        up = prepared["params"]["decoder"]["blocks"][0]["ffn"]["up"]["kernel"]
+        assert up.matrix.shape == (48, 12)
     assert_cached_matches(model, variables, prepared, MASK[-rows:])
 
 

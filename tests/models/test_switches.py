@@ -65,6 +65,9 @@ TESTED_ELSEWHERE = {
     "zero_init": "test_parameters.py",
     "attention": "test_variants.py",
     "options": "test_variants.py",
+    "block": "test_examples.py",
+    "first_layers": "test_layer_pattern.py",
+    "layer_pattern": "test_layer_pattern.py",
 }
 
 

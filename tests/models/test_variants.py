@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxformer as jf
-from jaxformer.config.registry import load_plugin, plugin_hashes
+from jaxformer.config.plugins import plugin_hashes
+from jaxformer.config.registry import load_plugin
 from jaxformer.models import param_axes, param_shapes
 from jaxformer.nn import Position, parameter
 

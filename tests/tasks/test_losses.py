@@ -6,7 +6,8 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxformer as jf
-from jaxformer.models import head, param_shapes
+from jaxformer.models import param_shapes
+from jaxformer.nn import runtime
 from jaxformer.tasks import losses
 
 
@@ -36,7 +37,9 @@ def test_the_chunked_loss_equals_the_whole_one_and_never_holds_all_logits(
 
     def compiled():
         def loss(params, hidden):
-            return losses.token_loss(model, params, hidden, targets, weights, 0.1)
+            return losses.token_loss(
+                model, params, hidden, targets, weights, losses.Objective(smoothing=0.1)
+            )[:2]
 
         return jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True)).lower(params, hidden)
 
@@ -60,12 +63,14 @@ def test_a_gpus_padded_and_rounded_head_serves_training_alone(tied, monkeypatch,
 
     def lowered(train):
         def loss(params, hidden):
-            return losses.token_loss(model, params, hidden, targets, weights, 0.1, train)
+            return losses.token_loss(
+                model, params, hidden, targets, weights, losses.Objective(smoothing=0.1), train
+            )[:2]
 
         return jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True)).lower(params, hidden)
 
     plain = lowered(train=True)
-    monkeypatch.setattr(head, "platform", lambda: "gpu")
+    monkeypatch.setattr(runtime, "platform", lambda: "gpu")
     fast = lowered(train=True)
     assert "12x64xbf16" in fast.as_text()
     assert lowered(train=False).as_text() == plain.as_text()
@@ -79,13 +84,13 @@ def test_a_gpus_padded_and_rounded_head_serves_training_alone(tied, monkeypatch,
 )
 def test_only_a_large_gpu_trains_on_gpt2s_whole_logits(gib, train, whole, monkeypatch):
     card = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": gib * 2**30})
-    monkeypatch.setattr(losses, "platform", lambda: "gpu")
+    monkeypatch.setattr(runtime, "platform", lambda: "gpu")
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     model = jf.LanguageModel(jf.ModelConfig(vocab_size=50257, width=8, heads=1, layers=1))
     ones = np.ones((32, 1024), np.int32)
 
     def loss(params, hidden):
-        return losses.token_loss(model, params, hidden, ones, ones, train=train)
+        return losses.token_loss(model, params, hidden, ones, ones, losses.Objective(), train)
 
     traced = jax.make_jaxpr(loss)(param_shapes(model), np.zeros((32, 1024, 8), np.float32))
     assert ("32,1024,50257" in str(traced)) == whole

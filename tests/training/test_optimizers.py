@@ -5,6 +5,7 @@ import pytest
 
 import jaxformer as jf
 from jaxformer.config import OptimizerConfig
+from jaxformer.models import weight_specs
 from jaxformer.training.optimizers import build_optimizer, schedule
 
 MODEL = jf.LanguageModel(jf.ModelConfig(vocab_size=12, max_len=4, width=8, heads=2, layers=2))
@@ -12,7 +13,7 @@ MODEL = jf.LanguageModel(jf.ModelConfig(vocab_size=12, max_len=4, width=8, heads
 
 def first_update(params, grads, **settings):
     config = OptimizerConfig(**{"learning_rate": 1.0, "warmup_steps": 0} | settings)
-    optimizer = build_optimizer(config, 100)
+    optimizer = build_optimizer(config, 100, weight_specs(MODEL))
     updates = jax.jit(lambda p, g: optimizer.update(g, optimizer.init(p), p)[0])(params, grads)
     return jax.device_get(updates)
 
@@ -47,7 +48,7 @@ def test_matrices_decay_and_stacked_gains_and_biases_do_not(name, random_variabl
 def test_adamw_with_clipping_equals_that_of_optax(random_variables):
     params = random_variables(MODEL)["params"]
     config = OptimizerConfig(schedule="constant", warmup_steps=0, weight_decay=0.3)
-    ours = build_optimizer(config, 9)
+    ours = build_optimizer(config, 9, weight_specs(MODEL))
     matrices = jax.tree.map_with_path(lambda path, _: path[-1].key in ("kernel", "table"), params)
     adamw = optax.adamw(1e-3, b2=0.99, weight_decay=0.3, mask=matrices)
     theirs = optax.chain(optax.clip_by_global_norm(1.0), adamw)

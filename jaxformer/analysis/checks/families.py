@@ -12,9 +12,10 @@ import numpy as np
 from jaxformer.analysis.checks import outputs
 from jaxformer.analysis.checks.probe import Probe, Run, largest
 from jaxformer.analysis.checks.report import Finding, failed, not_checked, passed
+from jaxformer.analysis.costs import stacks
+from jaxformer.analysis.tracing import trace
 from jaxformer.errors import InputError
 from jaxformer.models import LanguageModel, Model, Seq2Seq, init_cache
-from jaxformer.nn.recording import COLLECTION
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +69,12 @@ def _forward(model: Any, params: Any, *inputs: jax.Array, train: bool = False) -
     if train:
         unmasked, rngs = inputs[: len(inputs) // 2], {"dropout": jax.random.key(0)}
         return model.apply({"params": params}, *unmasked, train=True, rngs=rngs)
-    output, seen = model.apply({"params": params}, *inputs, mutable=[COLLECTION])
+    output, seen = trace(model, {"params": params}, *inputs)
     # A stack zeroes its padded positions. That hides a NaN there, but not from the gradients.
-    for stack in seen[COLLECTION].values():
-        sound = jnp.isfinite(stack["blocks"]["output"][-1]).all(axis=(1, 2))
+    for stack in stacks(model):
+        sound = jnp.isfinite(seen[f"{stack.name}.{stack.config.layers - 1}.output"]).all(
+            axis=(1, 2)
+        )
         output = jnp.where(sound.reshape(-1, *[1] * (output.ndim - 1)), output, jnp.nan)
     return output
 
@@ -131,7 +134,7 @@ def cache(subject: Subject) -> Finding:
     return failed(
         "cache",
         f"After a prompt of {prompt} tokens, cached decoding differs from one whole pass at "
-        f"{change.where}, by {change.size:.2g} times the outputs' spread.",
+        f"{change.where}, by {change.size:.2g} times the effect of changing every token.",
     )
 
 

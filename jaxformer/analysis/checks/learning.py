@@ -12,8 +12,10 @@ import optax
 
 from jaxformer.analysis.checks.families import Subject
 from jaxformer.analysis.checks.report import Finding, failed, not_checked, passed
+from jaxformer.analysis.costs import stacks
+from jaxformer.analysis.tracing import trace
+from jaxformer.config.layers import layer_configs, layer_groups
 from jaxformer.models import Classifier, Encoder, Model, Seq2Seq
-from jaxformer.nn.recording import COLLECTION
 
 ROWS, LENGTH = 4, 16
 _SYMBOLS = 16  # Distinct tokens in the batch to learn.
@@ -24,45 +26,46 @@ _RATES, _STEPS, _WARMUP = (3e-3, 3e-2, 3e-4), 150, 10
 def _differentiate(model: Model, params: Any, inputs: Any, labels: jax.Array) -> Any:
     def loss(params: Any) -> tuple[jax.Array, Any]:
         logits: Any
-        logits, seen = model.apply({"params": params}, *inputs, mutable=[COLLECTION])
+        logits, seen = trace(model, {"params": params}, *inputs)
         if isinstance(model, Encoder):  # It has no head, so a fixed one stands in.
             width = model.config.width
             logits @= np.random.default_rng(0).normal(0, width**-0.5, (width, _SYMBOLS))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        return losses.mean(), {name: stack["blocks"] for name, stack in seen[COLLECTION].items()}
+        return losses.mean(), seen
 
     return jax.value_and_grad(loss, has_aux=True)(params)
 
 
 def observe(subject: Subject) -> tuple[dict[str, Any], Any]:
-    """What each stack's blocks record on random tokens, and the gradients."""
+    """The activations on random tokens, and the gradients."""
     inputs, labels = _batch(subject, subject.tokens("target"))
     (_, seen), gradients = _differentiate(subject.model, subject.params, inputs, labels)
     return jax.device_get(seen), gradients
 
 
 def scale(model: Model, seen: dict[str, Any]) -> Finding:
-    """Measures the spread of the scores, which the softmax is made for when it is 1 or less."""
+    """Measures the scores' standard deviation. The softmax is made for 1 or less."""
     layers = [
-        (*_sharpness(weights), f"{stack} layer {layer}'s {kind.replace('_', '-')}")
-        for stack, blocks in seen.items()
+        (*_sharpness(weights), f"{stack.name} layer {n}'s {kind.replace('_', '-')}", config.window)
+        for stack in stacks(model)
         for kind in ("attention", "cross_attention")
-        for layer, weights in enumerate(blocks.get(kind, {}).get("weights", ()))
-        if np.allclose(weights.sum(-1), 1, atol=0.02)
+        for n, config in enumerate(layer_configs(stack.config))
+        if (weights := seen.get(f"{stack.name}.{n}.{kind}.weights")) is not None
+        and np.allclose(weights.sum(-1), 1, atol=0.02)
     ]
     if not layers:
         return not_checked("scale", "The attention returns no softmax weights.")
     # Scaled scores of unit vectors spread by 1, so they get room. Unscaled ones have no such bound.
     limit = 2 if model.config.scale_attention else 1
-    spread, top, where = max(layers)
+    spread, top, where, _ = max(layers, key=lambda layer: layer[0])
     evidence = (
         f"At initialisation the scores of {where} have a standard deviation of {spread:.2g} (the "
         f"limit is {limit}), and a query gives {top:.0%} of its weight to one key."
     )
     if spread > limit:
         return failed("scale", evidence)
-    _, top, where = max(layers, key=lambda layer: layer[1])
-    if top > 0.95 and model.config.window != 1:  # So sharp that the other weights underflow.
+    _, top, where, window = max(layers, key=lambda layer: layer[1] * (layer[3] != 1))
+    if top > 0.95 and window != 1:  # So sharp that the other weights underflow.
         return failed("scale", f"At initialisation {where} gives {top:.0%} of its weight to a key.")
     return passed("scale", evidence)
 
@@ -80,19 +83,23 @@ def _sharpness(weights: np.ndarray) -> tuple[float, float]:
 def gradients(model: Model, seen: dict[str, Any], grads: Any, untrained: bool) -> Finding:
     """Follows the signal up each stack, and the gradient down it."""
     notes = []
-    for stack, blocks in seen.items():
-        norms = np.sqrt(sum(map(_squares_by_layer, jax.tree.leaves(grads[stack]["blocks"]))))
+    for stack, config, _ in stacks(model):
+        groups, norms = layer_groups(config), np.zeros(config.layers)
+        for group in groups:
+            leaves = jax.tree.leaves(grads[stack][group.name])
+            norms[list(group.layers)] = np.sqrt(sum(map(_squares_by_layer, leaves)))
         if not np.isfinite(norms).all():
             cause = "A square root, logarithm or division meets 0, or `where` hides a NaN."
             return failed("gradients", f"The {stack}'s gradients are not finite.", cause)
-        kept = _contrast(blocks["output"][-1]) / max(_contrast(blocks["input"][0]), 1e-30)
+        first, last = seen[f"{stack}.embedding"], seen[f"{stack}.{config.layers - 1}.output"]
+        kept = _contrast(last) / max(_contrast(first), 1e-30)
         # Training may add a large shared vector to a healthy stream. Without a residual stream,
         # whatever contrast a block loses is lost for good.
         limit = 0.5 if not model.config.residual else 1e-2 if untrained else 1e-4
         signal = f"The {stack} keeps {kept:.2g} of the contrast between neighbouring tokens"
         if kept < limit:
             return failed("gradients", f"{signal} (the limit is {limit:g}): the signal collapses.")
-        for part, own in grads[stack]["blocks"].items():
+        for part, own in (item for group in groups for item in grads[stack][group.name].items()):
             # A norm may feed only queries, which a variant is free to ignore.
             if "norm" not in part and not any(np.asarray(g).any() for g in jax.tree.leaves(own)):
                 return failed("gradients", f"No gradient reaches {part} in the {stack}'s blocks.")

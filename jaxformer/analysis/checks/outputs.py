@@ -214,4 +214,4 @@ def _verdict(name: str, change: Change, clean: str) -> Finding:
 
 
 def _by(change: Change) -> str:
-    return f"by {change.size:.2g} times the outputs' spread"
+    return f"by {change.size:.2g} times the effect of changing every token"

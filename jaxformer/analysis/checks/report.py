@@ -1,4 +1,4 @@
-"""What the checks found, and for each fault its likely cause and its mend."""
+"""What the checks found, and for each fault its likely cause and its fix."""
 
 import dataclasses
 import textwrap
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from jaxformer.errors import suggest
 
-# Every check, in the order of a report, with the usual cause of its failure and the usual mend.
+# Every check, in the order of a report, with the usual cause of its failure and the usual fix.
 ADVICE = {
     "causality": (
         "The causal mask is missing, shifted, transposed or too weak, or a mean, norm or "
@@ -58,7 +58,7 @@ ADVICE = {
     ),
     "overfit": (
         "The input or the gradient does not get through the model, or the logits cannot grow.",
-        "Mend any other finding first. Then look for a stop_gradient, a saturating norm or "
+        "Fix any other finding first. Then look for a stop_gradient, a saturating norm or "
         "activation, or a tiny model.logit_scale.",
     ),
 }
@@ -129,7 +129,7 @@ class Report:
             status = "FAILED" if finding.status == "failed" else finding.status
             start = f"{finding.name:13}{status:13}"
             lines += textwrap.wrap(start + finding.evidence, 100, subsequent_indent=indent)
-            for label, text in (("Likely cause", finding.cause), ("Mend", finding.mend)):
+            for label, text in (("Likely cause", finding.cause), ("Fix", finding.mend)):
                 if text:
                     lines += [indent + line for line in textwrap.wrap(f"{label}: {text}", 74)]
         counts = len(self.failed), len(self.passed), len(self.not_checked)

@@ -17,10 +17,11 @@ from jaxformer.analysis.checks.outputs import check_outputs
 from jaxformer.analysis.checks.probe import Probe
 from jaxformer.analysis.checks.report import ADVICE, Finding, Report, failed, not_checked
 from jaxformer.config import RuntimeConfig
+from jaxformer.config.layers import one_of_each_kind
 from jaxformer.errors import InputError
 from jaxformer.models import Model, count_params, init_params, param_shapes
-from jaxformer.nn.block import compute_dtype
 from jaxformer.nn.positions import check_length
+from jaxformer.nn.runtime import resolve
 
 logger = logging.getLogger(__name__)
 
@@ -74,10 +75,8 @@ def quick_check(model: Model, variables: Any = None) -> list[str]:
     if config.max_len < MIN_LENGTH and config.position == "learned":
         logger.warning("A model of fewer than %d positions cannot be checked.", MIN_LENGTH)
         return []
-    if variables is None:  # Every block runs the same code, so two show what any number would.
-        model = model.clone(
-            config=config.replace(layers=min(config.layers, 2), decoder_layers=None)
-        )
+    if variables is None:  # Layers of one kind run the same code, so a few show what all would.
+        model = model.clone(config=one_of_each_kind(config))
     with jax.default_matmul_precision("highest"):
         try:
             subject = _subject(model, variables, None, longest=32)
@@ -120,10 +119,10 @@ def _check_model(model: Model, variables: Any, length: int | None) -> Report:
     logger.info("Checking the outputs, on %d rows of %d tokens.", subject.rows, subject.length)
     findings = families.check_sides(subject)
     faults = {finding.name for finding in findings if finding.status == "failed"}
-    if "finite" not in faults and compute_dtype(model.runtime) != np.float32:
+    if "finite" not in faults and resolve(model.runtime).dtype != np.float32:
         findings += families.finite_in_bfloat16(subject)
     if subject.causal and (culprits := faults & {"causality", "determinism"}):
-        findings.append(not_checked("cache", f"It cannot match until {min(culprits)} is mended."))
+        findings.append(not_checked("cache", f"It cannot match until {min(culprits)} is fixed."))
     elif subject.causal:
         logger.info("Checking the cache.")
         findings.append(families.cache(subject))

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 
 from jaxformer.errors import InputError
 from jaxformer.nn.kernels import blockwise, cudnn, reference, splash
-from jaxformer.nn.kernels.choice import block_runtime, choose, planned_kernel, require
+from jaxformer.nn.kernels.choice import choose, planned, require
 from jaxformer.nn.kernels.shards import mesh_of
 from jaxformer.nn.kernels.spec import AttentionSpec
+from jaxformer.nn.layer import current_layer
 from jaxformer.nn.masks import Mask
 
-__all__ = ["block_runtime", "dot_product_attention", "planned_kernel"]
+__all__ = ["dot_product_attention"]
 
 
 def dot_product_attention(
@@ -57,8 +58,10 @@ def dot_product_attention(
     scale = dim**-0.5 if scale is None else scale
 
     mask = Mask() if mask is None else mask
-    rule = mask if isinstance(mask, Mask) else Mask()
-    cached = rule.offset is not None or rule.key_positions is not None
+    cached = isinstance(mask, Mask) and (mask.offset is not None or mask.key_positions is not None)
+    if isinstance(mask, Mask) and mask.allowed is not None:
+        mask = mask.dense(queries, keys)
+    rule, runtime = mask if isinstance(mask, Mask) else Mask(), current_layer().runtime
     require(kernel, "it never forms the weights" if return_weights and not cached else None)
     if return_weights or cached:
         kernel = "reference"
@@ -69,6 +72,7 @@ def dot_product_attention(
         value_dim=value.shape[-1],
         dtype=jnp.result_type(query, key, value),
         mesh=mesh_of(query),
+        platform=runtime.platform,
         causal=rule.causal,
         window=rule.window,
         padded=rule.padding is not None,
@@ -77,7 +81,10 @@ def dot_product_attention(
         bias=bias is not None,
         dropout=dropout_rate > 0,
     )
-    kernel, _ = choose(spec, kernel)
+    kernel, reason = choose(spec, kernel)
+    if (choices := planned.get()) is not None:
+        choices.append((kernel, reason))
+        kernel = "reference"  # A fused kernel cannot even be traced away from its hardware.
 
     if kernel == "reference":
         allowed = mask.dense(queries, keys) if isinstance(mask, Mask) else mask
@@ -85,7 +92,7 @@ def dot_product_attention(
         output = reference.weighted_values(weights, value, dropout_rate, dropout_key)
     elif kernel == "blockwise":
         output = blockwise.attention(
-            query, key, value, mask, bias, scale, dropout_rate, dropout_key
+            query, key, value, mask, bias, scale, dropout_rate, dropout_key, runtime.attention_block
         )
     else:
         fused = splash.attention if kernel == "splash" else cudnn.attention

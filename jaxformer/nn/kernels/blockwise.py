@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxformer.nn.axes import platform
 from jaxformer.nn.dropout import keep_mask
 from jaxformer.nn.kernels.tiles import pad_to, tiling
 from jaxformer.nn.masks import Mask
@@ -91,11 +90,10 @@ def attention(
     scale: float,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
-    block: int | None = None,
+    block: int = 256,
 ) -> jax.Array:
     """As `dot_product_attention`, in blocks of at most `block` queries and keys."""
     queries, keys = query.shape[2], key.shape[2]
-    block = block or (256 if platform() == "cpu" else 512)  # A CPU's blocks should stay in cache.
     (block_q, rows), (block_k, columns) = tiling(queries, block, 8), tiling(keys, block, 8)
 
     def padded(x: jax.Array) -> jax.Array:

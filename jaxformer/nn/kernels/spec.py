@@ -14,6 +14,7 @@ class AttentionSpec:
     value_dim: int
     dtype: Any
     mesh: Any
+    platform: str
     causal: bool = False
     window: int | None = None
     padded: bool = False

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxformer.nn import Mask, dot_product_attention
-from jaxformer.nn.kernels import blockwise, choice, cudnn, splash
+from jaxformer.nn.kernels import blockwise, cudnn, splash
 
 
 @pytest.fixture
@@ -14,8 +14,7 @@ def pretend(monkeypatch):
     """Makes the choice of kernel believe in other hardware."""
 
     def use(platform, generation=9):
-        monkeypatch.setattr(choice, "platform", lambda: platform)
-        monkeypatch.setattr("jaxformer.nn.block.platform", lambda: platform)
+        monkeypatch.setattr("jaxformer.nn.runtime.platform", lambda: platform)
         monkeypatch.setattr(cudnn, "generation", lambda: generation)
 
     return use

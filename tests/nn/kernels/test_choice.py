@@ -13,7 +13,8 @@ import jaxformer as jf
 from jaxformer.config.registry import load_plugin
 from jaxformer.models import param_shapes
 from jaxformer.nn import dot_product_attention
-from jaxformer.nn.kernels import blockwise, cudnn, planned_kernel, splash
+from jaxformer.nn.kernels import blockwise, cudnn, splash
+from jaxformer.planning.kernel import planned_kernel
 
 SMALL = jf.ModelConfig(vocab_size=11, max_len=2048, width=32, layers=1, heads=2)
 
@@ -93,15 +94,12 @@ def test_splash_stands_back_on_a_mesh_that_is_not_ours(pretend):
     assert name == "reference" and "data, fsdp and tensor" in reason
 
 
-def test_no_fused_kernel_stands_in_for_a_registered_attention():
+def test_an_attention_that_wraps_the_built_in_one_keeps_the_fused_kernel():
     load_plugin(Path(__file__).parents[2] / "plugins" / "gated_attention.py")
-    config, named = SMALL.replace(attention="gated"), jf.RuntimeConfig(kernel="blockwise")
-    assert planned_kernel(config, jf.RuntimeConfig(), 2048, causal=True)[0] == "reference"
-    with pytest.raises(jf.InputError, match="registered attention 'gated'"):
-        planned_kernel(config, named, 2048, causal=True)
-    model = jf.LanguageModel(config, named)
-    with pytest.raises(jf.InputError, match="registered attention 'gated'"):
-        jax.eval_shape(model.apply, {"params": param_shapes(model)}, tokens(8))
+    model = jf.LanguageModel(SMALL.replace(attention="gated"))
+    assert planned_kernel(model.config, model.runtime, 2048, causal=True)[0] == "blockwise"
+    gradient = jax.jit(jax.grad(lambda p, x: model.apply({"params": p}, x).sum()))
+    assert "2048x2048" not in gradient.lower(param_shapes(model), tokens(2048)).as_text()
 
 
 def test_decoding_and_tracing_ignore_the_named_kernel():

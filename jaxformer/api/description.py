@@ -1,0 +1,24 @@
+"""What `describe` says beyond the architecture: how each weight is trained."""
+
+import os
+from typing import Any
+
+from jaxformer.api.resolve import is_config
+from jaxformer.config import RunConfig, from_dict, read_settings
+from jaxformer.config.files import Overrides, parse_overrides
+from jaxformer.models import Model
+from jaxformer.runs.stored_model import is_run, read_architecture
+from jaxformer.training.prepared_run import inherit
+from jaxformer.training.weight_table import settle_roles, weight_table
+
+
+def weights_of(
+    source: str | os.PathLike[str], overrides: Overrides, model: Model
+) -> list[dict[str, Any]]:
+    """The weights of `model`, under the optimizer of the config or the run that it came from."""
+    if is_config(source):
+        config = from_dict(RunConfig, inherit(read_settings(source, overrides)))
+    else:
+        config = read_architecture(source, parse_overrides(overrides)).config
+    stored = is_run(source) and not config.optimizer.infer_roles
+    return weight_table(model, settle_roles(model, config.optimizer, stored))

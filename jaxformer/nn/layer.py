@@ -1,0 +1,75 @@
+"""What any part of a block can learn about the layer that it runs in."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer.errors import InputError
+from jaxformer.nn.runtime import Runtime, resolve
+
+
+@dataclasses.dataclass
+class Layer:
+    """One call of one block.
+
+    index: the layer's place in its stack, from 0. It is an array, since layers may be scanned.
+    padding, segment_ids: None, or [batch, length] for the tokens that the block is given.
+    state: while decoding, what the block or its feed-forward layer declared with `empty_state`.
+        Replace an entry to keep it for the next token. It is empty when there is no cache.
+    """
+
+    runtime: Runtime
+    index: jax.Array
+    padding: jax.Array | None = None
+    segment_ids: jax.Array | None = None
+    state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Each value with whether it has been sent yet, since a scan must carry it from the start.
+    sent: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+
+    def send(self, name: str, value: Any) -> None:
+        """Passes a tree of arrays to later layers, in place of what was sent under that name."""
+        value = jax.tree.map(jnp.asarray, value)
+        if name in self.sent:
+            _check_alike(name, self.sent[name][0], value)
+        self.sent[name] = (value, np.True_)
+
+    def receive(self, name: str, default: Any) -> Any:
+        """What was last sent under `name`, or else `default`, which has the same shapes."""
+        if name not in self.sent:
+            return default
+        value, is_sent = self.sent[name]
+        _check_alike(name, value, jax.tree.map(jnp.asarray, default))
+        return jax.tree.map(lambda a, b: jnp.where(is_sent, a, b), value, default)
+
+
+_current: contextvars.ContextVar[Layer | None] = contextvars.ContextVar("layer", default=None)
+
+
+def current_layer() -> Layer:
+    """The layer that is running. A part that is called alone is in a layer 0 with no padding."""
+    return _current.get() or Layer(resolve(), jnp.int32(0))
+
+
+@contextlib.contextmanager
+def running(layer: Layer, *, replace: bool = True) -> Iterator[None]:
+    """Makes `layer` the current one. Without `replace`, one that is already running stays."""
+    token = _current.set(layer if replace else _current.get() or layer)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _check_alike(name: str, sent: Any, given: Any) -> None:
+    old, new = (jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", t) for t in (sent, given))
+    if old != new:
+        raise InputError(
+            f"The value {name!r} passes between layers as {old}, but here it is {new}. Keep its "
+            "shape and dtype, or send it under another name."
+        )

@@ -1,0 +1,82 @@
+"""The role of a weight decides its initialisation, learning rate, weight decay and optimizer."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+
+from jaxformer.config import ModelConfig
+from jaxformer.errors import InputError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal:
+    """A normal initialiser that says its standard deviation, and draws nothing when that is 0."""
+
+    std: float
+
+    def __call__(self, key: jax.Array, shape: Any, dtype: Any = "float32") -> jax.Array:
+        draw = nn.initializers.normal(self.std) if self.std else nn.initializers.zeros
+        return draw(key, shape, dtype)
+
+
+def _table(config: ModelConfig, inputs: int) -> Normal:
+    # 1, unless the table is scaled up or also gives the logits.
+    small = config.tie_embeddings or config.scale_embeddings
+    return Normal(config.init_std or (config.width**-0.5 if small else 1.0))
+
+
+def _hidden(config: ModelConfig, inputs: int) -> Normal:
+    return Normal(config.init_std or (3 * inputs) ** -0.5)  # The latter is PyTorch's.
+
+
+def _output(config: ModelConfig, inputs: int) -> Normal:
+    if config.init_std and not config.zero_init:
+        return Normal(config.init_std / math.sqrt(2 * config.layers))
+    return _head(config, inputs)
+
+
+def _head(config: ModelConfig, inputs: int) -> Normal:
+    return Normal(0.0) if config.zero_init else _hidden(config, inputs)
+
+
+class Role(NamedTuple):
+    """init: from the config and the number of inputs to an initialiser.
+
+    rate_scale: the setting of `optimizer` that multiplies its learning rate.
+    decays: whether weight decay applies to it, if it is a matrix.
+    muon: whether Muon trains it, if it is a matrix in a block. AdamW trains the rest.
+    """
+
+    init: Callable[[ModelConfig, int], Any]
+    rate_scale: str | None = None
+    decays: bool = False
+    muon: bool = False
+
+
+ROLES = {
+    "table": Role(_table, "embedding_rate_scale", decays=True),
+    "hidden": Role(_hidden, decays=True, muon=True),
+    "output": Role(_output, decays=True, muon=True),  # It writes to the residual stream.
+    "head": Role(_head, "head_rate_scale", decays=True),
+    "head_bias": Role(lambda *_: nn.initializers.zeros, "head_rate_scale"),
+    "router": Role(_hidden, decays=True),
+    "gain": Role(lambda *_: nn.initializers.ones),
+    "bias": Role(lambda *_: nn.initializers.zeros),
+    "other": Role(_hidden, decays=True),
+}
+
+
+def check_role(role: str) -> None:
+    """Raises unless there is such a role."""
+    if role not in ROLES:
+        raise InputError(f"A weight cannot have the role {role!r}. {suggest(str(role), ROLES)}")
+
+
+def initializer(config: ModelConfig, role: str, inputs: int | None = None) -> Any:
+    """How the config initialises a weight of that role, which has `inputs` (by default `width`)."""
+    check_role(role)
+    return ROLES[role].init(config, inputs or config.width)

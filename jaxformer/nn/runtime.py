@@ -1,0 +1,83 @@
+"""Every choice in the model's code that depends on the hardware, made once and in one place."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxformer.config import RuntimeConfig
+from jaxformer.config.schema import section
+
+
+@section
+class Runtime(RuntimeConfig):
+    """A `RuntimeConfig` with its precision settled, and with what suits the hardware."""
+
+    platform: str
+    # Unrolled layers run faster, but each adds to the compilation: on a TPU, by minutes.
+    most_unrolled_layers: int
+    # The side of a block of scores in the blockwise kernel. A CPU's should stay in its cache.
+    attention_block: int
+    # XLA on a CPU copies a whole key-value cache unless its updates are phrased with care.
+    cache_in_place: bool
+    # Whether products of a few rows take the forms in cpu_matmul.py.
+    cpu_matmul: bool
+    # Whether training rounds the logits to the compute dtype, and pads the vocabulary, for speed.
+    fast_logits: bool
+    # How many logits training may hold at once, over all devices, and still not chunk the loss.
+    unchunked_logits: int
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the matrix products."""
+        return jnp.dtype(self.precision)
+
+    def scans(self, layers: int) -> bool:
+        """Whether a stack of that depth is compiled as a loop."""
+        return layers > self.most_unrolled_layers if self.scan is None else self.scan
+
+
+def resolve(config: RuntimeConfig | None = None) -> Runtime:
+    """The runtime for the mesh in force. One that is resolved already is returned as it is."""
+    if isinstance(config, Runtime):
+        return config
+    where, devices = platform(), max(jax.sharding.get_abstract_mesh().size, 1)
+    return _resolve(config, where, devices, _gpu_memory() if where == "gpu" else 0)
+
+
+def platform() -> str:
+    """What the code being traced will run on: "cpu", "gpu" or "tpu".
+
+    The mesh in force decides, so that a laptop can compile for a TPU slice.
+    """
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if device is not None and "tpu" in device.device_kind.lower():
+        return "tpu"
+    if device is not None and device.device_kind.lower() == "cpu":
+        return "cpu"
+    return jax.default_backend()
+
+
+@functools.cache
+def _resolve(config: RuntimeConfig | None, where: str, devices: int, gpu_memory: int) -> Runtime:
+    asked, on_cpu = dataclasses.asdict(config or RuntimeConfig()), where == "cpu"
+    if asked["precision"] == "auto":
+        asked["precision"] = "float32" if on_cpu else "bfloat16"
+    return Runtime(
+        **asked,
+        platform=where,
+        most_unrolled_layers=0 if where == "tpu" else 6,
+        attention_block=256 if on_cpu else 512,
+        cache_in_place=on_cpu,
+        cpu_matmul=on_cpu and devices == 1 and asked["precision"] == "float32",
+        fast_logits=where == "gpu",
+        # bfloat16 logits and their gradient may take an eighth of each card's memory.
+        unchunked_logits=devices * gpu_memory // 8 // 4,
+    )
+
+
+def _gpu_memory() -> int:
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    return limit - limit % 2**32  # Hosts must decide alike, and their limits may differ a little.
