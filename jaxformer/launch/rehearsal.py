@@ -84,10 +84,10 @@ class _Rehearsal:
         elif command == "train":
             self._check_run(read_settings(source, overrides))
         else:
-            _, base, variants = read_study(source, overrides)
-            for name, changes in variants.items():
+            study = read_study(source, overrides)
+            for name, changes in study.variants.items():
                 try:
-                    self._check_run(merge(base, changes))
+                    self._check_run(merge(study.base, changes))
                 except InputError as error:
                     raise InputError(f"In the variant {name!r}: {error}") from None
 
