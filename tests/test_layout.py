@@ -7,8 +7,8 @@ import jaxformer as jf
 
 PACKAGE = Path(jf.__file__).parent
 LAYERS = (
-    "errors config nn models decoding data hub analysis reports tasks distributed runs training "
-    "planning studies api launch cli"
+    "errors paths config nn models decoding data hub analysis reports tasks distributed runs "
+    "training planning studies api launch cli"
 )
 
 

@@ -7,13 +7,24 @@ from typing import Any
 import jax
 
 from jaxformer.config.files import Overrides, parse_overrides
-from jaxformer.distributed.mesh import BatchSharder, build_mesh, sharded_params, shardings
+from jaxformer.config.plugins import stored_plugin_hashes
+from jaxformer.data import Corpus
+from jaxformer.distributed import hosts
+from jaxformer.distributed.mesh import (
+    BatchSharder,
+    build_mesh,
+    distribute,
+    sharded_params,
+    shardings,
+)
 from jaxformer.errors import InputError
 from jaxformer.models import Encoder
 from jaxformer.runs import files
+from jaxformer.runs.checkpoints import checksum
 from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.stored_model import is_run, read_model
+from jaxformer.runs.stored_model import StoredModel, is_run, read_model
 from jaxformer.tasks import TASKS
+from jaxformer.training import agreement
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +40,32 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
         changes = {"data.train": None} | changes
     if not is_run(model) and "train.batch_size" not in changes:
         changes["train.batch_size"] = jax.device_count()
-    stored = read_model(model, changes)
+    hosts.check_joined()
+    with hosts.together():
+        stored = read_model(model, changes)
+    config = stored.config
+    weights = {"weights": str(checksum(stored.params))} if hosts.count() > 1 else {}
+
+    def facts(corpus: Corpus) -> dict[str, Any]:
+        hashes = {f"{split} data": digest for split, digest in corpus.hashes.items()}
+        hashes["tokenizer"] = corpus.tokenizer.fingerprint
+        return agreement.run_facts(config, hashes | weights | stored_plugin_hashes(config.model))
+
+    corpus = agreement.on_every_host(lambda: _prepare(model, stored, splits), facts)
+    task, mesh = TASKS[config.task](config, corpus), build_mesh(config.mesh)
+    like = sharded_params(task.model, mesh)
+    if hosts.count() > 1 and jax.tree.leaves(stored.params)[0].is_fully_addressable:
+        params = distribute(stored.params, like)
+    else:
+        params = jax.device_put(stored.params, shardings(like))
+    with jax.set_mesh(mesh):
+        return files.finite(
+            {s: task.evaluate(params, s, BatchSharder(mesh)) for s in corpus.splits}
+        )
+
+
+def _prepare(model: str | os.PathLike[str], stored: StoredModel, splits: list[str]) -> Corpus:
+    """The named splits, or with none named, those that the run held out."""
     config = stored.config
     if isinstance(stored.model, Encoder):
         raise InputError(f"{model} has no head to evaluate. Fine-tune it with init_from first.")
@@ -54,9 +90,4 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
                     f"The {split} split is no longer the one that this run held out, so it may "
                     f"hold training text. Restore the data, or name a file: data.{split}=FILE."
                 )
-    task, mesh = TASKS[config.task](config, corpus), build_mesh(config.mesh)
-    params = jax.device_put(stored.params, shardings(sharded_params(task.model, mesh)))
-    with jax.set_mesh(mesh):
-        return files.finite(
-            {s: task.evaluate(params, s, BatchSharder(mesh)) for s in corpus.splits}
-        )
+    return corpus

@@ -19,7 +19,7 @@ from jaxformer.planning.preflight import preflight
 from jaxformer.runs.checkpoints import saved_steps
 from jaxformer.runs.folder import RunFolder
 from jaxformer.runs.results import write_figures
-from jaxformer.training import compilation, resume
+from jaxformer.training import agreement, compilation, resume
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.prepared_run import PreparedRun, prepare_run
 from jaxformer.training.progress import Display, ProgressBar
@@ -38,12 +38,21 @@ def train(
     overrides: "key=value" strings or a dict. out: the run's folder, by default runs/NAME.
     The same call again resumes. Raises `RunError` if the run diverges or is interrupted.
     """
-    settings = read_settings(config, overrides)
     folder = RunFolder(default_folder(config, "run") if out is None else out)
-    if not folder.holds_run():
-        folder.check_vacant()
-    run = prepare_run(settings, folder)
-    resume.check_same_run(folder, run)
+
+    def prepare() -> PreparedRun:
+        settings = read_settings(config, overrides)
+        if not folder.holds_run():
+            folder.check_vacant()
+        run = prepare_run(settings, folder)
+        resume.check_same_run(folder, run)
+        return run
+
+    def facts(run: PreparedRun) -> dict[str, Any]:
+        stored = {"the checkpoints in --out": saved_steps(folder.checkpoints)}
+        return agreement.run_facts(run.config, run.hashes) | stored
+
+    run = agreement.on_every_host(prepare, facts)
     compiled = CompiledStep(run.config, run.task.model, build_mesh(run.config.mesh))
     for note in run.task.corpus.notes:
         logger.warning("%s", note)

@@ -1,14 +1,27 @@
 """`jaxformer evaluate`."""
 
+from jaxformer.cli import hosts
 from jaxformer.cli.common import Json, Model, Overrides, Plugins, print_json, start
 from jaxformer.cli.scores import print_scores
 
 
 def command(
-    model: Model, overrides: Overrides = None, plugin: Plugins = None, as_json: Json = False
+    model: Model,
+    overrides: Overrides = None,
+    plugin: Plugins = None,
+    as_json: Json = False,
+    distributed: hosts.Distributed = None,
+    coordinator: hosts.Coordinator = None,
+    num_processes: hosts.Processes = None,
+    process_id: hosts.ProcessId = None,
+    coordinator_timeout: hosts.Timeout = 120,
 ) -> None:
     """Score a model on its held-out splits, or on data.test=FILE."""
-    start(plugin)
+    start(None)
     from jaxformer.api import evaluate
 
-    (print_json if as_json else print_scores)(evaluate(model, overrides or ()))
+    reports = hosts.join(distributed, coordinator, num_processes, process_id, coordinator_timeout)
+    start(plugin)  # Only now: a plugin may make an array, which settles the devices.
+    scores = evaluate(model, overrides or ())
+    if reports:
+        (print_json if as_json else print_scores)(scores)

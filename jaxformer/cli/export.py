@@ -51,34 +51,35 @@ def command(
     start(plugins)
     from jaxformer import api
     from jaxformer.hub.exporting import check_empty, export_hf
+    from jaxformer.paths import mirror
     from jaxformer.tasks import TASKS
 
-    folder = check_empty(out)
-    loaded = api.load(model)
-    parts = loaded.model, loaded.variables, loaded.tokenizer, loaded.labels
-    run = loaded.config
-    usual = TASKS[run.task].export_defaults(run) if run is not None else {}
-    max_len, beam_size = max_len or usual.get("max_len"), beam_size or usual.get("beam_size")
-    length_penalty = usual.get("length_penalty", 1.0)
-    if prefix is None:
-        prefix = run.data.prefix if run is not None else ""
+    with mirror.filling(out) as folder:
+        check_empty(folder)
+        loaded = api.load(model)
+        parts = loaded.model, loaded.variables, loaded.tokenizer, loaded.labels
+        run = loaded.config
+        usual = TASKS[run.task].export_defaults(run) if run is not None else {}
+        max_len, beam_size = max_len or usual.get("max_len"), beam_size or usual.get("beam_size")
+        penalty = usual.get("length_penalty", 1.0)
+        if prefix is None:
+            prefix = run.data.prefix if run is not None else ""
 
-    if format is Format.hf:
-        name = export_hf(folder, *parts, beam_size=beam_size or 1, length_penalty=length_penalty)
-        print(printable(f"Wrote a {name} to {out}."))
-        if prefix:
-            print(printable(f"It was trained with {prefix!r} before each input."))
-        return
+        if format is Format.hf:
+            name = export_hf(folder, *parts, beam_size=beam_size or 1, length_penalty=penalty)
+        else:
+            from jaxformer.hub.stablehlo import export_stablehlo
 
-    from jaxformer.hub.stablehlo import export_stablehlo
-
-    export_stablehlo(
-        folder,
-        *parts,
-        max_len=max_len,
-        max_new_tokens=max_new_tokens,
-        beam_size=beam_size,
-        length_penalty=length_penalty,
-        prefix=prefix,
-    )
-    print(printable(f"Wrote a StableHLO program to {out}."))
+            name = "StableHLO program"
+            export_stablehlo(
+                folder,
+                *parts,
+                max_len=max_len,
+                max_new_tokens=max_new_tokens,
+                beam_size=beam_size,
+                length_penalty=penalty,
+                prefix=prefix,
+            )
+    print(printable(f"Wrote a {name} to {out}."))
+    if prefix and format is Format.hf:
+        print(printable(f"It was trained with {prefix!r} before each input."))

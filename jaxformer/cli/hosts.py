@@ -1,11 +1,18 @@
-"""The options with which `train` and `ablate` join other hosts."""
+"""The options with which `train`, `ablate` and `evaluate` join other hosts."""
 
 import logging
 import os
 import sys
+import threading
 from typing import Annotated
 
 import typer
+
+from jaxformer.paths import is_bucket
+
+logger = logging.getLogger(__name__)
+
+_SLOW_START_SECONDS = 60
 
 Distributed = Annotated[
     bool | None,
@@ -39,6 +46,29 @@ def join(
         # The collectives' C++ libraries chat on descriptor 1, which would spoil the results.
         sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
         os.dup2(2, 1)
+    platform = _start_devices()
+    hosts.check_joined()
+    cache = jax.config.values["jax_compilation_cache_dir"]
+    if platform == "gpu" and jax.process_count() > 1 and cache and not is_bucket(cache):
+        # GPU hosts tune kernels together, and only the first stores what it compiles. On a disk of
+        # its own, it alone would find a program there, and the others would wait for it for ever.
+        jax.config.update("jax_enable_compilation_cache", False)
     if not hosts.is_primary():
         logging.getLogger("jaxformer").setLevel(logging.ERROR)
     return hosts.is_primary()
+
+
+def _start_devices() -> str:
+    """The platform. A TPU slice starts only once every host has come, and waits in silence."""
+    import jax
+
+    message = (
+        "The devices have not started after %d seconds. If this is one host of a TPU slice or a "
+        "cluster, it is waiting for the others: run the same command on all, with --distributed."
+    )
+    notice = threading.Timer(_SLOW_START_SECONDS, logger.warning, (message, _SLOW_START_SECONDS))
+    notice.start()
+    try:
+        return jax.default_backend()
+    finally:
+        notice.cancel()

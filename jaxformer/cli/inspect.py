@@ -1,13 +1,13 @@
 """`jaxformer inspect`: attention, the residual stream and the logit lens, on one text."""
 
 import logging
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from jaxformer.cli import common
 from jaxformer.errors import InputError
+from jaxformer.paths import as_path
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +23,14 @@ def command(
     layer: Annotated[int, typer.Option(help="The layer to show first, from 0.")] = 0,
     head: Annotated[int, typer.Option(help="The head to show first, from 0.")] = 0,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE.html", help="Where to write the page.")
+        str | None, typer.Option(metavar="FILE.html", help="Where to write the page.")
     ] = None,
     plugins: common.Plugins = None,
     as_json: common.Json = False,
 ) -> None:
     """Draw a model's attention, residual stream and logit lens on one offline page."""
-    if out is not None and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
+    page = None if out is None else as_path(out)
+    if page and (page.is_dir() or page.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"--out must be an HTML file, such as inspect.html, not {out}.")
     common.start(plugins)
     from jaxformer.api import load
@@ -39,9 +40,9 @@ def command(
     check_texts(text, target)
     loaded = load(model, overrides or ())
     found = inspect(loaded, text, target=target, token=token, layer=layer, head=head, name=model)
-    if out is not None:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_bytes(found.html().encode())
+    if page:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_bytes(found.html().encode())
     if as_json:
         common.print_json(found.to_dict())
     else:

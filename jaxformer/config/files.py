@@ -6,6 +6,7 @@ Settings are nested dicts that hold only what was asked for. `RunConfig` adds th
 import copy
 import dataclasses
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ import yaml
 from jaxformer.config.run import RunConfig
 from jaxformer.config.schema import from_dict, is_set, to_dict
 from jaxformer.errors import InputError, suggest
+from jaxformer.paths import as_path, is_bucket, mirror
 
 FORMAT_VERSION = 1
 
@@ -63,9 +65,14 @@ def presets(folder: str = "") -> dict[str, Path]:
 
 
 def find_file(source: str | os.PathLike[str], folder: str = "", near: Path = Path()) -> Path:
-    """The YAML file that `source` names: a path, or else a preset."""
+    """The YAML file that `source` names: a path, a bucket's address, or else a preset."""
     known = presets(folder)
-    for path in (near / source, Path(source).expanduser()):
+    paths: list[Any] = [near / source, Path(source).expanduser()]
+    if is_bucket(source):
+        paths = [as_path(source)]
+    elif is_bucket(near):
+        paths[0] = as_path(_join(near, os.fspath(source)))
+    for path in paths:
         if path.is_file():
             return path
     if str(source) not in known:
@@ -206,8 +213,18 @@ def beside(changes: Settings, folder: Path) -> Settings:
             return [locate(item) for item in value]
         if not isinstance(value, str) or not value or folder == Path() or os.path.isabs(value):
             return value
+        if "://" in value:
+            return value
+        if is_bucket(folder):
+            return address if mirror.exists(address := _join(folder, value)) else value
         found = (folder / value).exists() or any(folder.glob(value))
         return str(folder / value) if found else value
 
     keys = {"init_from", "data.tokenizer", *(f"data.{split}" for split in _SPLITS)}
     return {key: locate(value) if key in keys else value for key, value in changes.items()}
+
+
+def _join(folder: Path, name: str) -> str:
+    """A path relative to a bucket's folder, in which `..` would be a name like any other."""
+    inside = posixpath.normpath(posixpath.join(str(folder).removeprefix("gs://"), name))
+    return name if os.path.isabs(name) else f"gs://{inside}"

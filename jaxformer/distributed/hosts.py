@@ -16,6 +16,8 @@ from jaxformer.errors import InputError, RunError
 
 TIMEOUT_SECONDS = 120
 
+_ON_EVERY_HOST = "jaxformer_on_every_host"
+
 _alone = False
 
 
@@ -151,10 +153,9 @@ def check_same(values: Mapping[str, Any]) -> None:
             lines = [
                 f"{k}: {first.get(k)} on host 0, {other.get(k)} on host {number}" for k in keys
             ]
-            raise InputError(
-                "\n  ".join(["The hosts were given different work, so none has begun it:", *lines])
-                + "\nGive every host the same command, data, plug-ins and versions."
-            )
+            found = "\n  ".join(["The hosts were given different work, and stop:", *lines])
+            advice = "Give every host the same command, data, plug-ins and versions."
+            raise _on_every_host(InputError(f"{found}\n{advice}"))
 
 
 @contextlib.contextmanager
@@ -163,9 +164,18 @@ def together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        anywhere(True)
-        exchange([isinstance(error, InputError), str(error)])
+        if count() > 1 and not hasattr(error, _ON_EVERY_HOST):
+            anywhere(True)
+            exchange([isinstance(error, InputError), str(error)])
+            _on_every_host(error)
         raise
     if anywhere(False):
         number, (bad_input, text) = next(pair for pair in enumerate(exchange(None)) if pair[1])
-        raise (InputError if bad_input else RunError)(f"Host {number} has stopped: {text}")
+        kind = InputError if bad_input else RunError
+        raise _on_every_host(kind(f"Host {number} has stopped: {text}"))
+
+
+def _on_every_host(error: Exception) -> Exception:
+    """Marks an error after which some hosts may have left, so that none waits for them."""
+    setattr(error, _ON_EVERY_HOST, True)
+    return error

@@ -91,13 +91,6 @@ def upload(source: Path, address: str | os.PathLike[str]) -> None:
     call("put_file", source, os.fspath(address))
 
 
-def move(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
-    """Moves a folder within a bucket. Nothing is removed until everything has been copied."""
-    for blob in blobs(source):
-        call("cp_file", blob.address, blob.address.replace(str(source), str(target), 1))
-    BACKEND.rmtree(os.fspath(source))
-
-
 class _Client:
     def __getattr__(self, method: str) -> Any:
         return lambda *args, **options: call(method, *args, **options)
@@ -136,6 +129,14 @@ class _Backend(type(backend.fsspec_backend)):  # type: ignore[misc]
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
 
     mkdir = makedirs
+
+    def rename(self, path: str, dst: str) -> None:
+        """A file or a folder is copied, and removed only once all of it has been."""
+        if self.exists(dst):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dst)
+        for blob in blobs(path):
+            call("cp_file", blob.address, dst + blob.address.removeprefix(path))
+        self.rmtree(path)
 
     def remove(self, path: str) -> None:
         call("rm_file", path)  # The client's `rm` would expand brackets and stars.

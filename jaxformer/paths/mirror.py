@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from jaxformer.paths import as_path, cache_dir, is_bucket
 
 if TYPE_CHECKING:
     from jaxformer.paths.gcs import Blob
+    from jaxformer.paths.literal import LiteralPath
 
 logger = logging.getLogger(__name__)
 
@@ -33,20 +34,15 @@ def local(pattern: str) -> str:
     """
     if not is_bucket(pattern):
         return pattern
-    from fsspec.utils import glob_translate
+    start, found, wanted = _search(pattern)
+    if not wanted:
+        raise InputError(f"No file matches {pattern}. Check the bucket's name and the path.")
+    return str(_synchronise(str(start), found, wanted) / as_path(pattern).relative_to(start))
 
-    from jaxformer.paths import gcs
 
-    address = str(as_path(pattern))
-    if found := gcs.blobs(address):
-        return str(_synchronise(address, found, lambda name: True))
-    folder = re.split(r"[*?[]", address)[0].rpartition("/")[0]
-    if glob.has_magic(address) and folder != "gs:/":
-        rest = address.removeprefix(f"{folder}/")
-        matches = re.compile(f"{glob_translate(rest)}|{glob_translate(f'{rest}/**')}").match
-        if found := [b for b in gcs.blobs(folder) if matches(b.address[len(folder) + 1 :])]:
-            return os.path.join(glob.escape(str(_synchronise(folder, found, matches))), rest)
-    raise InputError(f"No file matches {pattern}. Check the bucket's name and the path.")
+def exists(pattern: str) -> bool:
+    """Whether a bucket's file, folder or glob names any object."""
+    return bool(_search(pattern)[2])
 
 
 def local_folder(address: str | os.PathLike[str], patterns: Iterable[str]) -> Path:
@@ -55,7 +51,8 @@ def local_folder(address: str | os.PathLike[str], patterns: Iterable[str]) -> Pa
 
     folder, patterns = str(as_path(address)), list(patterns)
 
-    def wanted(name: str) -> bool:
+    def wanted(blob: "Blob") -> bool:
+        name = blob.address.removeprefix(f"{folder}/")
         return "/" not in name and any(fnmatch.fnmatchcase(name, p) for p in patterns)
 
     found = gcs.blobs(folder)
@@ -63,7 +60,7 @@ def local_folder(address: str | os.PathLike[str], patterns: Iterable[str]) -> Pa
         raise InputError(f"There is no folder {folder}. Check the bucket's name and the path.")
     if found[0].address == folder:
         raise InputError(f"{folder} is a file. Give the folder that holds it.")
-    copy = _synchronise(folder, [b for b in found if wanted(b.address[len(folder) + 1 :])], wanted)
+    copy = _synchronise(folder, found, list(filter(wanted, found)))
     copy.mkdir(parents=True, exist_ok=True)
     return copy
 
@@ -87,36 +84,53 @@ def filling(folder: str | os.PathLike[str]) -> Iterator[Path]:
         undo.pop_all()
 
 
-def _synchronise(address: str, found: list["Blob"], covers: Callable[[str], object]) -> Path:
-    """Makes the copy of `address` hold `found`, and no other file whose name `covers` accepts."""
+def _search(pattern: str) -> tuple["LiteralPath", list["Blob"], list["Blob"]]:
+    """The longest start of `pattern` that exists as written, its objects, and those that match."""
+    from fsspec.utils import glob_translate
+
+    from jaxformer.paths import gcs
+
+    start = path = as_path(pattern)
+    while not (found := gcs.blobs(start)) and glob.has_magic(str(start)) and len(start.parts) > 3:
+        start = start.parent
+    if start == path:
+        return start, found, found
+    rest = path.relative_to(start).as_posix()
+    matches = re.compile(f"{glob_translate(rest)}|{glob_translate(f'{rest}/**')}").match
+    return start, found, [b for b in found if matches(b.address.removeprefix(f"{start}/"))]
+
+
+def _synchronise(address: str, found: list["Blob"], wanted: list["Blob"]) -> Path:
+    """The copy of `address`, which holds `wanted`, and nothing that differs from `found`."""
     from jaxformer.paths import gcs
 
     copy, records = _copy_of(address), cache_dir() / "buckets" / ".versions"
     records.mkdir(parents=True, exist_ok=True)
-    wanted = {_copy_of(blob.address): blob for blob in found}
+    versions = {str(_copy_of(blob.address)): blob.version for blob in found}
 
-    def record(blob: "Blob") -> Path:
-        return records / hashlib.sha256(blob.address.encode()).hexdigest()
+    def record(path: Path) -> Path:
+        return records / hashlib.sha256(bytes(path.relative_to(records.parent))).hexdigest()
 
-    def stamp(path: Path, blob: "Blob") -> str:
-        return f"{blob.version} {path.stat().st_size} {path.stat().st_mtime_ns}"
+    def stamp(path: Path) -> str:
+        return f"{versions.get(str(path))} {path.stat().st_size} {path.stat().st_mtime_ns}"
 
-    def is_current(path: Path, blob: "Blob") -> bool:
-        known = path.is_file() and record(blob).exists()
-        return known and record(blob).read_text() == stamp(path, blob)
+    def is_current(path: Path) -> bool:
+        return record(path).exists() and record(path).read_text() == stamp(path)
 
     with filelock.FileLock(records / "lock"):
-        for path in [path for path in copy.rglob("*") if path.is_file()]:
-            if path not in wanted and covers(path.relative_to(copy).as_posix()):
+        for path in sorted([copy, *copy.rglob("*")], reverse=True):
+            if path.is_file() and not is_current(path):
                 path.unlink()
-        missing = {path: blob for path, blob in wanted.items() if not is_current(path, blob)}
+            elif path.is_dir() and not any(path.iterdir()):
+                path.rmdir()
+        missing = {path: b for b in wanted if not (path := _copy_of(b.address)).exists()}
         if (size := sum(blob.size for blob in missing.values())) > _LARGE:
             logger.info("Downloading %d MB from %s", size >> 20, address)
         for path, blob in missing.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             gcs.download(blob, records / "partial")
             os.replace(records / "partial", path)
-            record(blob).write_text(stamp(path, blob))
+            record(path).write_text(stamp(path))
     return copy
 
 

@@ -3,6 +3,7 @@
 A checkpoint has the items `params`, `optimizer` (when training can go on from it) and `info`.
 """
 
+import contextlib
 import itertools
 import json
 import logging
@@ -103,8 +104,14 @@ class Checkpoints:
         """The step, trees and info of the newest checkpoint that is not damaged.
 
         The trees are those named in `like`, with its shardings whatever they were saved with.
-        When writing, the damaged checkpoints after that one are set aside.
+        When writing, the damaged checkpoints after that one are set aside. Other hosts take part
+        only if they hold some of the shards.
         """
+        own = all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(like))
+        with hosts.alone() if own and hosts.count() > 1 else contextlib.nullcontext():
+            return self._restore_newest(like)
+
+    def _restore_newest(self, like: dict[str, Any]) -> tuple[int, dict[str, Any], dict[str, Any]]:
         damaged: dict[int, _Damaged] = {}
         with hosts.together():
             steps = saved_steps(self.folder)

@@ -17,7 +17,7 @@ from etils import epath
 
 from jaxformer.errors import InputError, RunError
 from jaxformer.paths import as_path as as_path
-from jaxformer.paths import gcs, is_bucket
+from jaxformer.paths import is_bucket
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.EPERM, errno.EXD
 
 def check_vacant(folder: epath.Path) -> None:
     """Raises unless there is nothing at this path but, at most, what a killed start leaves."""
+    if is_bucket(folder) and set("#?") & set(str(folder)):  # Orbax would cut the address there.
+        raise InputError(f"The address {folder} has a # or a ?. Choose a name without them.")
     if not folder.exists():
         return
     ours = (LOCK, PARTIAL, ".DS_Store", "lost+found")
@@ -78,7 +80,7 @@ def move(source: epath.Path, target: epath.Path) -> None:
     """Moves a folder, by copying it where it cannot be renamed."""
     with writing(target):
         if is_bucket(source):
-            gcs.move(source, target)
+            source.rename(target)
         else:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(os.fspath(source), os.fspath(target))

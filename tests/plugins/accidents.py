@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+from jaxformer.data import cache
 from jaxformer.runs.checkpoints import Checkpoints
 from jaxformer.training.trainer import Trainer
 
@@ -46,4 +47,6 @@ def save_with_accident(checkpoints, step, *rest):
     save(checkpoints, step, *rest)
 
 
+if kind == "while-preparing":
+    cache.entry = lambda *arguments: signal.raise_signal(signal.SIGTERM)
 Trainer.advance, Checkpoints.save = advance_with_accident, save_with_accident

@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -12,6 +14,7 @@ import pytest
 import yaml
 
 import jaxformer as jf
+from jaxformer.cli import hosts as host_options
 from jaxformer.distributed import hosts
 
 ACCIDENTS = Path(__file__).parent.parent / "plugins" / "accidents.py"
@@ -23,24 +26,29 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def two_hosts(*arguments, accident=""):
-    """Runs a command as two hosts, with the accident on the second. Returns (status, output)s."""
+def two_hosts(*arguments, accident="", second=(), stderr=None):
+    """Runs a command as two hosts. Returns (status, output)s.
+
+    The second host has the accident, and the arguments in `second` too.
+    """
     joining = ["--coordinator", free_address(), "--num-processes", "2", "--plugin", ACCIDENTS]
+    command = [sys.executable, "-m", "jaxformer", *map(str, arguments), *joining, "--process-id"]
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", "jaxformer", *map(str, arguments), *joining, "--process-id", i],
+            [*command, i, *(second if i == "1" else ())],
             env=os.environ | {"ACCIDENT": accident if i == "1" else "", "GLOO_SOCKET_IFNAME": "lo"},
             stdout=subprocess.PIPE,
+            stderr=stderr,
             text=True,
         )
         for i in "01"
     ]
     try:
-        second = processes[1].communicate(timeout=400)[0]
+        last = processes[1].communicate(timeout=400)[0]
         if processes[1].returncode < 0:  # As a scheduler does, once one host of a job is lost.
             processes[0].kill()
         first = processes[0].communicate(timeout=100)[0]
-        return [(processes[0].returncode, first), (processes[1].returncode, second)]
+        return [(processes[0].returncode, first), (processes[1].returncode, last)]
     finally:
         for process in processes:
             process.kill()
@@ -53,7 +61,8 @@ def written(folder, settings):
 
 @pytest.mark.slow
 def test_two_hosts_match_one_and_resume_exactly(tiny, tmp_path, same_weights, logged):
-    settings = tiny(**{"train.steps": 12})
+    # Wide enough that each host's shards are stored in files of their own.
+    settings = tiny(**{"train.steps": 12, "model.ffn_width": 128})
     alone = jf.train(settings, out=tmp_path / "alone")
     command = ("train", written(tmp_path, settings), "mesh.fsdp=2", "--json", "--out")
     (status, output), second = two_hosts(*command, tmp_path / "pair")
@@ -66,9 +75,59 @@ def test_two_hosts_match_one_and_resume_exactly(tiny, tmp_path, same_weights, lo
     assert two_hosts(*command, out, accident="SIGKILL@5")[1][0] == -9
     assert [status for status, _ in two_hosts(*command, out, accident="SIGTERM@9")] == [1, 1]
     assert (out / "checkpoints" / "10" / "commit_success.txt").exists()
+    for shard in out.glob("checkpoints/10/params/ocdbt.process_1/d/*"):  # Only host 1 reads it.
+        shard.write_bytes(shard.read_bytes()[:50])
     assert [status for status, _ in two_hosts(*command, out)] == [0, 0]
+    assert (out / "damaged" / "checkpoints-10" / "commit_success.txt").exists()
     assert same_weights(out, tmp_path / "pair")
     assert logged(out) == logged(tmp_path / "pair")
+
+
+@pytest.mark.slow
+def test_two_hosts_evaluate_as_one_does(tiny, tmp_path):
+    expected = jf.train(tiny(), out=tmp_path)["valid"]
+    for layout in ((), ("mesh.fsdp=2",)):
+        (status, output), second = two_hosts("evaluate", tmp_path, *layout, "--json")
+        assert (status, second) == (0, (0, ""))
+        assert json.loads(output)["valid"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("second", "accident", "status", "words"),
+    [
+        (
+            ["data.train={other}", "seed=3"],
+            "",
+            2,
+            ["seed: 0 on host 0, 3 on host 1", "the train data", "the tokenizer"],
+        ),
+        (["data.train={other}.gone"], "", 2, ["No file matches"]),
+        ([], "while-preparing", 1, ["Interrupted before the first step"]),
+    ],
+)
+def test_hosts_stop_together_before_the_first_step(second, accident, status, words, tiny, tmp_path):
+    (other := tmp_path / "other.txt").write_text("Quite another corpus!\n" * 80)
+    outcomes = two_hosts(
+        *("train", written(tmp_path, tiny()), "--out", tmp_path / "run"),
+        second=[word.format(other=other) for word in second],
+        accident=accident,
+        stderr=subprocess.STDOUT,
+    )
+    for code, output in outcomes:
+        assert code == status
+        assert all(word in output for word in words), output
+        assert "Traceback" not in output
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_joining_does_not_swallow_sigterm():
+    program = (
+        "import signal; from jaxformer.distributed import hosts;"
+        f"hosts.join({free_address()!r}, 1, 0); signal.raise_signal(signal.SIGTERM)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGTERM
 
 
 @pytest.mark.slow
@@ -95,6 +154,40 @@ def test_no_cluster_is_looked_for_unless_there_is_a_sign_of_one(monkeypatch):
     hosts.join(detect=False)
     hosts.join()
     assert len(calls) == 1
+
+
+def test_one_host_of_a_slice_is_told_to_join_the_others(tiny, tmp_path, monkeypatch, cli):
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    result = cli("train", written(tmp_path, tiny()), "--out", tmp_path / "run")
+    assert result.exit_code == 2
+    assert "one of the 4 hosts" in result.stderr and "--distributed" in result.stderr
+    with pytest.raises(jf.InputError, match=r"jax\.distributed\.initialize"):
+        jf.train(tiny(), out=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("platform", "processes", "cache", "turned_off"),
+    [
+        ("gpu", 2, "/disk/compiled", True),
+        ("gpu", 2, "gs://bucket/compiled", False),
+        ("gpu", 1, "/disk/compiled", False),
+        ("tpu", 2, "/disk/compiled", False),
+    ],
+)
+def test_gpu_hosts_keep_no_compile_cache_of_their_own(
+    platform, processes, cache, turned_off, monkeypatch
+):
+    """JAX is replaced by a stand-in, so that the cache's path is never opened."""
+    changes = {}
+    config = types.SimpleNamespace(
+        values={"jax_compilation_cache_dir": cache}, update=changes.__setitem__
+    )
+    monkeypatch.setattr(jax, "config", config)
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr(jax, "process_count", lambda: processes)
+    monkeypatch.setattr(hosts, "check_joined", lambda: None)
+    host_options.join(False, None, None, None, 1)
+    assert changes == ({"jax_enable_compilation_cache": False} if turned_off else {})
 
 
 @pytest.mark.parametrize(
