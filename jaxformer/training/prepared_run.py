@@ -20,6 +20,7 @@ from jaxformer.data.datasets.named import DATA_SETS
 from jaxformer.data.tokenizers.vocabulary import KINDS
 from jaxformer.errors import InputError
 from jaxformer.models import param_shapes
+from jaxformer.paths import as_path, is_bucket
 from jaxformer.runs.folder import Manifest, RunFolder, identity
 from jaxformer.runs.stored_model import (
     StoredModel,
@@ -98,10 +99,11 @@ def prepare_run(
     orphan = False
     if is_set(source := settings.get("init_from")):
         # A run that has a checkpoint no longer needs the folder that it started from.
+        place = str(source) if is_bucket(str(source)) else os.path.abspath(str(source))
         orphan = (
             resumed is not None
-            and resumed.settings()["init_from"] == os.path.abspath(str(source))
-            and not os.path.exists(str(source))
+            and resumed.settings()["init_from"] == place
+            and not as_path(place).exists()
         )
         parent = read_model(resumed.path if resumed and orphan else str(source), on_host=True)
         settings = inherit(settings, parent.config)
@@ -159,7 +161,7 @@ def _absolute_paths(config: RunConfig) -> RunConfig:
     def locate(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(locate, value))
-        if not value or value.partition(":")[0] in (*DATA_SETS, *KINDS):
+        if not value or "://" in value or value.partition(":")[0] in (*DATA_SETS, *KINDS):
             return value
         path = os.path.abspath(os.path.expanduser(value))
         return path if os.path.exists(path) or glob.has_magic(value) else value
