@@ -15,9 +15,13 @@ _STACK_KEYS = (
     *("sinusoid_layout", "embedding_norm", "final_norm", "head_bias", "tie_embeddings"),
     *("scale_embeddings", "logit_scale", "logit_softcap", "pooling", "pooler", "pooler_activation"),
     *("token_types", "decoder_layers", "decoder_heads", "decoder_ffn_width", "decoder_vocab_size"),
+    "hf_model_type",
 )
 # Settings on which no built-in weight depends.
-_WEIGHTLESS = ("window", "position", "dropout", "attention_dropout", "rope_")
+_WEIGHTLESS = (
+    *("window", "position", "rope_", "dropout"),
+    *("attention_dropout", "attention_scale", "attention_softcap"),
+)
 
 
 class LayerGroup(NamedTuple):

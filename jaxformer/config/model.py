@@ -1,12 +1,21 @@
 """The architecture: every variant of the block is a field of `ModelConfig`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from jaxformer.config import registry
 from jaxformer.config.layers import layer_configs
-from jaxformer.config.schema import Count, Natural, Options, Positive, Probability, section
+from jaxformer.config.schema import (
+    Count,
+    Fraction,
+    Natural,
+    Options,
+    Positive,
+    Probability,
+    section,
+)
 from jaxformer.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,13 +28,33 @@ GATED = ("swiglu", "geglu")
 
 @section
 class RopeScaling:
-    """Stretches RoPE to a longer context: every frequency (linear) or the low ones (llama3)."""
+    """Stretches RoPE to a longer context by slowing every frequency (linear) or the low ones."""
 
-    kind: Literal["linear", "llama3"]
+    kind: Literal["linear", "llama3", "yarn"]
     factor: Positive
     original_max_len: Count = 8192
+
+    # llama3 only
     low_frequency_factor: Positive = 1.0
     high_frequency_factor: Positive = 4.0
+
+    # yarn only
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    attention_factor: Positive | None = None
+    truncate: bool = True
+
+    def __post_init__(self) -> None:
+        if self.beta_fast < self.beta_slow:
+            raise InputError(
+                f"model.rope_scaling.beta_fast ({self.beta_fast:g}) is below beta_slow "
+                f"({self.beta_slow:g}). Swap them."
+            )
+
+    @property
+    def resolved_attention_factor(self) -> float:
+        """By how much YaRN multiplies the rotated features of queries and keys."""
+        return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
 
 
 @section
@@ -52,12 +81,18 @@ class ModelConfig:
     kv_heads: Count | None = None
     head_dim: Count | None = None
     scale_attention: bool = True
+    attention_scale: Positive | None = None
+    attention_softcap: Positive | None = None
+    attention_gate: bool = False
     qk_norm: bool = False
+    qk_norm_span: Literal["head", "all"] = "head"
     window: Count | None = None
 
     # Positions
     position: str = "learned"
     rope_base: Positive = 10_000.0
+    rope_fraction: Fraction = 1.0
+    rope_layout: Literal["halves", "interleaved"] = "halves"
     rope_scaling: RopeScaling | None = None
     sinusoid_layout: Literal["interleaved", "halves"] = "interleaved"
     relative_buckets: Count = 32
@@ -65,11 +100,13 @@ class ModelConfig:
 
     # Norms and the residual stream
     norm: str = "layernorm"
-    norm_placement: Literal["pre", "post"] = "pre"
+    norm_placement: Literal["pre", "post", "sandwich", "output"] = "pre"
     norm_eps: Positive = 1e-5
+    centered_gains: bool = False
     embedding_norm: bool = False
     final_norm: bool | None = None
     residual: bool = True
+    parallel: bool = False
 
     # Feed-forward
     ffn: str = "gelu"
@@ -85,10 +122,12 @@ class ModelConfig:
     tie_embeddings: bool = False
     scale_embeddings: bool = False
     logit_scale: Positive = 1.0
+    logit_softcap: Positive | None = None
 
     # Encoder and Classifier only
     pooling: Literal["mean", "first"] = "mean"
     pooler: bool = False
+    pooler_activation: Literal["tanh", "relu"] = "tanh"
     token_types: Natural = 0
 
     # Seq2Seq only: where the decoder differs from the encoder
@@ -102,6 +141,9 @@ class ModelConfig:
     attention_dropout: Probability = 0.0
     init_std: Positive | None = None
     zero_init: bool = False
+
+    # The Hugging Face family to export as. It changes no computation
+    hf_model_type: str | None = None
 
     # Settings of registered variants
     options: OptionsLike = dataclasses.field(default_factory=Options)
@@ -118,6 +160,19 @@ class ModelConfig:
             raise InputError(
                 "model.relative_buckets must be at least 4 and below twice "
                 f"model.relative_max_distance ({self.relative_max_distance})."
+            )
+        if self.rope_scaling and self.rope_scaling.kind == "yarn" and self.rope_base <= 1:
+            raise InputError("YaRN needs frequencies that fall. Set model.rope_base above 1.")
+        if self.attention_scale and not self.scale_attention:
+            raise InputError(
+                "model.attention_scale multiplies the scores, but model.scale_attention=false "
+                "leaves them as they are. Set only one of the two."
+            )
+        if self.parallel and (self.norm_placement == "post" or not self.residual):
+            other = "norm_placement=post" if self.residual else "residual=false"
+            raise InputError(
+                "model.parallel adds every sub-layer's update to the block's input, which "
+                f"model.{other} does not keep. Set only one of the two."
             )
         if self.zero_init and not self.residual:
             raise InputError(
@@ -140,7 +195,14 @@ class ModelConfig:
                 "Each key and value serves a whole number of query heads; change one of them."
             )
         size = self.head_dim or self.width // heads
-        if self.position == "rope" and size % 2:
+        turned = int(size * self.rope_fraction)
+        if self.position == "rope" and (turned % 2 or not turned):
+            if self.rope_fraction < 1:
+                raise InputError(
+                    f"RoPE rotates pairs of features, but model.rope_fraction "
+                    f"({self.rope_fraction:g}) gives it {turned} of each head's {size}. Choose a "
+                    "fraction that gives an even number, at least 2."
+                )
             raise InputError(
                 f"RoPE rotates pairs of features, but each head has {size}. "
                 "Set an even model.head_dim."
@@ -190,7 +252,7 @@ class ModelConfig:
 
     @property
     def has_final_norm(self) -> bool:
-        return self.norm_placement == "pre" if self.final_norm is None else self.final_norm
+        return self.norm_placement != "post" if self.final_norm is None else self.final_norm
 
     def has_bias(self, part: Literal["qkv", "ffn", "head"]) -> bool:
         """Whether that part's projections have a bias."""

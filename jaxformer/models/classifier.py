@@ -57,7 +57,8 @@ class _Bidirectional(nn.Module):
             chosen &= jnp.cumsum(chosen, axis=1) == 1
         total = jnp.where(chosen[..., None], hidden, 0).sum(axis=1)
         pooled = total / jnp.maximum(chosen.sum(axis=1, keepdims=True), 1)
-        return jnp.tanh(self.pooler(pooled)) if self.config.pooler else pooled
+        activation = jnp.tanh if self.config.pooler_activation == "tanh" else jax.nn.relu
+        return activation(self.pooler(pooled)) if self.config.pooler else pooled
 
 
 class Encoder(_Bidirectional):

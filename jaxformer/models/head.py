@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig, RuntimeConfig
 from jaxformer.nn.axes import constrain
+from jaxformer.nn.kernels.reference import soft_cap
 from jaxformer.nn.linear import Embedding
 from jaxformer.nn.matmul import Transposed, matmul
 from jaxformer.nn.roles import initializer
@@ -45,5 +46,5 @@ class Head(nn.Module):
         if config.has_bias("head"):
             init = initializer(config, "head_bias")
             logits += parameter(self, "bias", init, (self.outputs,), ("vocab",), role="head_bias")
-        logits = logits.reshape(*x.shape[:-1], self.outputs)
+        logits = soft_cap(logits, config.logit_softcap).reshape(*x.shape[:-1], self.outputs)
         return constrain(logits, "batch", *[None] * (x.ndim - 2), "vocab")

@@ -43,7 +43,8 @@ class _Attention(nn.Module):
         Returns [batch, heads, query, head_dim] and, if known, weights [batch, heads, query, key].
         """
         rate = self.config.attention_dropout if train else 0.0
-        scale = query.shape[-1] ** -0.5 if self.config.scale_attention else 1.0
+        usual = query.shape[-1] ** -0.5 if self.config.scale_attention else 1.0
+        scale, softcap = self.config.attention_scale or usual, self.config.attention_softcap
         recording = is_recording(self)  # Only the reference kernel has weights to show.
         result = dot_product_attention(
             query,
@@ -52,6 +53,7 @@ class _Attention(nn.Module):
             mask,
             bias=bias,
             scale=scale,
+            softcap=softcap,
             dropout_rate=rate,
             dropout_key=self.make_rng("dropout") if rate else None,
             return_weights=recording,
@@ -64,7 +66,7 @@ class _Attention(nn.Module):
         # An override may use the weights. If it does not, the compiler drops them, and only the
         # fused kernel is left.
         allowed = mask.dense(query.shape[2], key.shape[2]) if isinstance(mask, Mask) else mask
-        return result, attention_weights(query, key, allowed, bias, scale)
+        return result, attention_weights(query, key, allowed, bias, scale, softcap)
 
     @staticmethod
     def costs(config: ModelConfig, workload: Workload) -> Costs:
@@ -72,8 +74,9 @@ class _Attention(nn.Module):
         keys, dim = workload.length, config.resolved_head_dim
         if config.window:
             keys = min(keys, config.window if workload.causal else 2 * config.window - 1)
-        # It keeps queries, keys, values and their mix.
-        kept = 2 * (config.heads + config.resolved_kv_heads) * dim * workload.itemsize
+        # It keeps queries, keys, values and their mix, and with a gate that and the gated mix.
+        heads = config.heads * (1 + config.attention_gate) + config.resolved_kv_heads
+        kept = 2 * heads * dim * workload.itemsize
         scores = config.heads * workload.length * 4 if workload.keeps_scores else 0
         return Costs(4 * config.heads * dim * keys, kept + scores)
 
@@ -82,9 +85,10 @@ class _Attention(nn.Module):
         """Projects [batch, length, width] to [batch, heads, length, head_dim]."""
         config, dim = self.config, self.config.resolved_head_dim
         y = Projection(config, heads * dim, "qkv", name=name)(x)
-        y = y.reshape(*x.shape[:2], heads, dim)
         if config.qk_norm and name != "value":
-            y = RMSNorm(config, name=f"{name}_norm")(y)
+            span = dim if config.qk_norm_span == "head" else heads * dim
+            y = RMSNorm(config, name=f"{name}_norm")(y.reshape(*x.shape[:2], -1, span))
+        y = y.reshape(*x.shape[:2], heads, dim)
         return constrain(y.swapaxes(1, 2), "batch", "heads", None, None)
 
     @nn.nowrap
@@ -94,9 +98,15 @@ class _Attention(nn.Module):
 
     @nn.nowrap
     def _mix(
-        self, query: jax.Array, source: KeyValues, mask: Mask, bias: jax.Array | None, train: bool
+        self,
+        x: jax.Array,
+        query: jax.Array,
+        source: KeyValues,
+        mask: Mask,
+        bias: jax.Array | None,
+        train: bool,
     ) -> jax.Array:
-        """Attends, joins the heads, and projects back to [batch, length, width]."""
+        """Attends, joins the heads, and projects back to the shape of the input `x`."""
         config = self.config
         batch, heads, length, dim = query.shape
         mixed, weights = self.attend(query, source.keys, source.values, mask, bias, train)
@@ -105,6 +115,8 @@ class _Attention(nn.Module):
             chex.assert_shape(weights, (batch, heads, length, source.keys.shape[2]))
             record(self, "weights", weights)
         joined = mixed.astype(query.dtype).swapaxes(1, 2).reshape(batch, length, heads * dim)
+        if config.attention_gate:
+            joined *= jax.nn.sigmoid(Projection(config, heads * dim, "qkv", name="gate")(x))
         return Projection(config, config.width, "out", name="out")(joined)
 
 
@@ -143,7 +155,7 @@ class MultiHeadAttention(_Attention):
         source = KeyValues(positions.rotate(source.keys), source.values)
         if cache is not None:
             source = cache.write(source, mask.offset)
-        y = self._mix(query, source, mask, positions.bias, train)
+        y = self._mix(x, query, source, mask, positions.bias, train)
         return y if cache is None else (y, source)
 
     @staticmethod
@@ -181,7 +193,7 @@ class CrossAttention(_Attention):
             memory = self._key_values(memory.astype(x.dtype))
         rows = x.reshape(memory.keys.shape[0], -1, config.width)
         query = self._heads("query", rows, config.heads)
-        y = self._mix(query, memory, Mask(padding=mask), None, train).reshape(x.shape)
+        y = self._mix(rows, query, memory, Mask(padding=mask), None, train).reshape(x.shape)
         return (y, memory) if return_memory else y
 
 

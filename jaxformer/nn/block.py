@@ -74,11 +74,12 @@ class Block(nn.Module):
         # A stack has set up the layer already. A block that is called alone is a layer 0.
         padding = mask.padding if cache is None else None
         with running(Layer(runtime, jnp.int32(0), padding, mask.segment_ids), replace=False):
-            x, new_cache = self._sublayer("attention", attention, x, train)
+            beside = x if config.parallel else None
+            x, new_cache = self._sublayer("attention", attention, x, beside, train)
             if memory is not None:
-                x, memory = self._sublayer("cross_attention", cross_attention, x, train)
+                x, memory = self._sublayer("cross_attention", cross_attention, x, beside, train)
             if feed_forward_class(config):
-                x, _ = self._sublayer("ffn", ffn, x, train)
+                x, _ = self._sublayer("ffn", ffn, x, beside, train)
         record(self, "output", x)
         return x if cache is None else (x, new_cache, memory)
 
@@ -95,19 +96,32 @@ class Block(nn.Module):
 
     @nn.nowrap
     def _sublayer(
-        self, name: str, layer: Callable[..., tuple[jax.Array, Any]], x: jax.Array, train: bool
+        self,
+        name: str,
+        layer: Callable[..., tuple[jax.Array, Any]],
+        x: jax.Array,
+        beside: jax.Array | None,
+        train: bool,
     ) -> tuple[jax.Array, Any]:
-        """x + layer(norm(x)) in a pre-norm block, and norm(x + layer(x)) in a post-norm one."""
-        config = self.config
-        pre_norm = config.norm_placement == "pre"
-        h = normalize(config, x, f"{name}_norm") if pre_norm else x
+        """The stream `x` after a sub-layer. In a parallel block, the layer reads `beside`.
+
+        pre:   x + layer(norm(x))       sandwich:  x + norm(layer(norm(x)))
+        post:  norm(x + layer(x))       output:    x + norm(layer(x))
+        """
+        config, placement = self.config, self.config.norm_placement
+        h = x if beside is None else beside
+        if placement in ("pre", "sandwich"):
+            h = normalize(config, h, f"{name}_norm")
         update, state = layer(self.before(name, h, train).astype(resolve(self.runtime).dtype))
         chex.assert_equal_shape([x, update])
         # The stream keeps its own precision, so small updates are not rounded away.
-        update = maybe_dropout(self, update.astype(x.dtype), config.dropout, train)
+        update = update.astype(x.dtype)
+        if placement in ("sandwich", "output"):
+            update = normalize(config, update, f"{name}_output_norm")
+        update = maybe_dropout(self, update, config.dropout, train)
         record(self, f"{name}_update", update)
         x = constrain(self.combine(name, x, update), "batch", None, None)
-        return (x if pre_norm else normalize(config, x, f"{name}_norm")), state
+        return (normalize(config, x, f"{name}_norm") if placement == "post" else x), state
 
     @staticmethod
     def empty_cache(config: ModelConfig, batch: int, capacity: int, dtype: Any) -> Any:
@@ -128,4 +142,6 @@ class Block(nn.Module):
         parts = [costs_of(attention_class(config), config, workload, usual)]
         if ffn := feed_forward_class(config):
             parts.append(costs_of(ffn, config, workload))
-        return total(*parts, Costs(activation_bytes=len(parts) * config.width * 4))
+        # A norm on a sub-layer's output keeps that too.
+        kept = len(parts) * (2 if config.norm_placement in ("sandwich", "output") else 1)
+        return total(*parts, Costs(activation_bytes=kept * config.width * 4))

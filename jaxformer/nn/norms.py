@@ -17,7 +17,7 @@ class RMSNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:], (None,), role="gain")
+        scale = _gain(self, x.shape[-1])
         return (_unit_rms(x.astype(jnp.float32), self.config.norm_eps) * scale).astype(x.dtype)
 
 
@@ -31,7 +31,7 @@ class LayerNorm(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         y = x.astype(jnp.float32)
         y = _unit_rms(y - y.mean(-1, keepdims=True), self.config.norm_eps)
-        y *= parameter(self, "scale", nn.initializers.ones, x.shape[-1:], (None,), role="gain")
+        y *= _gain(self, x.shape[-1])
         if self.config.bias:
             y += parameter(self, "bias", nn.initializers.zeros, x.shape[-1:], (None,), role="bias")
         return y.astype(x.dtype)
@@ -48,6 +48,14 @@ class _NoNorm(nn.Module):
 def normalize(config: ModelConfig, x: jax.Array, name: str) -> jax.Array:
     """Applies the config's norm as a sub-module, called `name`, of the calling module."""
     return lookup("norm", config.norm)(config, name=name)(x)
+
+
+def _gain(norm: RMSNorm | LayerNorm, features: int) -> jax.Array:
+    """[features], which start at 1. A centered gain is stored as its difference from 1."""
+    centered = norm.config.centered_gains
+    init = nn.initializers.zeros if centered else nn.initializers.ones
+    stored = parameter(norm, "scale", init, (features,), (None,), role="gain")
+    return 1 + stored.astype(jnp.float32) if centered else stored
 
 
 def _unit_rms(x: jax.Array, eps: float) -> jax.Array:

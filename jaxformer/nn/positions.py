@@ -1,5 +1,6 @@
 """How a model learns where its tokens are: through the embedding, a rotation, or a bias."""
 
+import dataclasses
 import math
 
 import chex
@@ -10,6 +11,7 @@ import numpy as np
 from flax import struct
 
 from jaxformer.config import ModelConfig
+from jaxformer.config.model import RopeScaling
 from jaxformer.config.registry import built_in, lookup, registered
 from jaxformer.errors import InputError
 from jaxformer.nn.roles import Normal, initializer
@@ -23,19 +25,27 @@ class PositionSignal:
     index: [batch or 1, length], each token's position.
     rotation: cosines and sines [batch or 1, 1, length, pairs], for queries and keys.
     bias: [batch or 1, heads, query, key], added to the scores.
+    interleaved: whether feature 2i turns with 2i + 1. Otherwise i turns with i + pairs.
     """
 
     index: jax.Array
     rotation: tuple[jax.Array, jax.Array] | None = None
     bias: jax.Array | None = None
+    interleaved: bool = struct.field(pytree_node=False, default=False)
 
     def rotate(self, x: jax.Array) -> jax.Array:
-        """Turns feature i with feature i + pairs, in `x` [batch, heads, length, head_dim]."""
+        """Turns the first 2 * pairs features of `x` [batch, heads, length, head_dim]."""
         if self.rotation is None:
             return x
         cos, sin = self.rotation
-        a, b, rest = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
+        features, rest = jnp.split(x.astype(jnp.float32), [2 * cos.shape[-1]], axis=-1)
+        if self.interleaved:
+            a, b = features[..., 0::2], features[..., 1::2]
+            turned = [jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(features.shape)]
+        else:
+            a, b = jnp.split(features, 2, axis=-1)
+            turned = [a * cos - b * sin, b * cos + a * sin]
+        return jnp.concatenate([*turned, rest], -1).astype(x.dtype)
 
 
 @built_in("position", "none")
@@ -62,7 +72,8 @@ class Position(nn.Module):
         chex.assert_rank([queries, keys], 2)
         angles = self.angles(queries)
         rotation = None if angles is None else (jnp.cos(angles)[:, None], jnp.sin(angles)[:, None])
-        return PositionSignal(queries, rotation, self.bias(queries, keys))
+        interleaved = self.config.rope_layout == "interleaved"
+        return PositionSignal(queries, rotation, self.bias(queries, keys), interleaved)
 
 
 @built_in("position", "learned")
@@ -99,17 +110,21 @@ class RotaryPosition(Position):
     """RoPE: rotates queries and keys, so that their product depends only on their distance."""
 
     def angles(self, positions: jax.Array) -> jax.Array:
-        rates = _frequencies(self.config.resolved_head_dim, self.config.rope_base)
-        scaling = self.config.rope_scaling
+        config, scaling = self.config, self.config.rope_scaling
+        features = int(config.resolved_head_dim * config.rope_fraction)
+        rates = _frequencies(features, config.rope_base)
         if scaling is not None:
-            kept = np.zeros_like(rates)
-            if scaling.kind == "llama3":
-                # Waves that turn often within the original context keep their frequency.
-                turns = scaling.original_max_len * rates / (2 * np.pi)
-                limits = [scaling.low_frequency_factor, scaling.high_frequency_factor]
-                kept = np.interp(turns, limits, [0, 1])
+            kept = _kept_share(scaling, rates, config.rope_base)
             rates = rates * (kept + (1 - kept) / scaling.factor)
         return _angles(positions, rates)
+
+    def signal(self, queries: jax.Array, keys: jax.Array) -> PositionSignal:
+        signal, scaling = super().signal(queries, keys), self.config.rope_scaling
+        if scaling is None or scaling.kind != "yarn":
+            return signal
+        # YaRN sharpens attention through the length of the rotation.
+        rotation = jax.tree.map(lambda x: x * scaling.resolved_attention_factor, signal.rotation)
+        return dataclasses.replace(signal, rotation=rotation)
 
 
 @built_in("position", "alibi")
@@ -195,6 +210,26 @@ def check_length(config: ModelConfig, length: int) -> None:
 
 def _frequencies(features: int, base: float) -> np.ndarray:
     return base ** -(np.arange(0, features, 2) / features)
+
+
+def _kept_share(scaling: RopeScaling, rates: np.ndarray, base: float) -> np.ndarray:
+    """For each frequency, from 0 if it is slowed by the whole factor to 1 if it is left alone.
+
+    The waves that are left alone are those that turn often within the original context.
+    """
+    if scaling.kind == "linear":
+        return np.zeros_like(rates)
+    turns = scaling.original_max_len * rates / (2 * np.pi)
+    if scaling.kind == "llama3":
+        limits = [scaling.low_frequency_factor, scaling.high_frequency_factor]
+        return np.interp(turns, limits, [0, 1])
+    # YaRN's ramp is linear in the pair's index, between the pairs that turn beta times.
+    pairs, betas = len(rates), np.array([scaling.beta_fast, scaling.beta_slow])
+    first, last = pairs * np.log(turns[0] / betas) / np.log(base)
+    if scaling.truncate:
+        first, last = np.floor(first), np.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
 
 
 def _angles(positions: jax.Array, frequencies: np.ndarray) -> jax.Array:

@@ -16,7 +16,7 @@ _WORDS = {
     "classifier": "encoder with a classifier",
     "encoder": "encoder only",
     "seq2seq": "encoder-decoder",
-    "rope": "RoPE",
+    "yarn": "YaRN",
     "alibi": "ALiBi",
     "relative": "relative buckets",
     "layernorm": "LayerNorm",
@@ -129,6 +129,10 @@ def _each_side(model: Description, cell: Callable[[Description], str]) -> str:
 
 
 def _positions(model: Description) -> str:
+    if model["position"] == "rope":
+        part, scaling = model["rope_fraction"], model["rope_scaling"]
+        where = f" on {part:.0%} of each head" if part < 1 else ""
+        return f"RoPE{where}" + (f", {_word(scaling)} scaling" if scaling else "")
     limit = f", up to {model['max_len']:,}" if model["position"] == "learned" else ""
     return _word(model["position"]) + limit
 
@@ -158,6 +162,10 @@ def _extras(model: Description) -> str:
         f"{model['attention']} attention": model["attention"] != "standard",
         f"window of {model['window']}": model["window"],
         "QK-norm": model["qk_norm"],
+        "attention gate": model["attention_gate"],
+        "capped scores": model["attention_softcap"],
+        "capped logits": model["logit_softcap"],
+        "parallel block": model["parallel"],
         "no residuals": not model["residual"],
     }
     return ", ".join(text for text, present in extras.items() if present)

@@ -30,7 +30,11 @@ _FREE_KEYS = (
     "train.checkpoint_every",
     "train.keep_checkpoints",
 )
-_DEFAULTS = flatten(to_dict(RunConfig()))
+_DEFAULTS = flatten(to_dict(RunConfig())) | {
+    # These joined a section that is absent by default, and must not change the hash of older runs.
+    f"model.rope_scaling.{name}": value
+    for name, value in {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": True}.items()
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -41,6 +41,18 @@ def test_a_bare_config_of_70_billion(cli):
     assert found["attention_bytes"] == 80 * 64 * 8192**2 * 4
 
 
+def test_the_switches_of_recent_families(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    settings = ["norm_placement=sandwich", "parallel=true", "attention_gate=true", "bias=false"]
+    settings += ["position=rope", "rope_fraction=0.25", "rope_scaling={kind: yarn, factor: 4}"]
+    table = rows(cli("describe", "classic.yaml", *(f"model.{s}" for s in settings)).stdout)
+    assert table["Positions"] == ["RoPE on 25% of each head, YaRN scaling"]
+    assert table["Norm"] == ["LayerNorm, sandwich-norm"]
+    assert table["Also"] == ["attention gate, parallel block"]
+    assert table["norms"][0].startswith(f"{(4 * 4 + 1) * 192:,} ")
+    assert table["attention"][0].startswith(f"{4 * 5 * 192**2:,} ")
+
+
 def test_two_side_by_side_at_one_length(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
     table = rows(cli("describe", "old.yaml", "config.json").stdout)

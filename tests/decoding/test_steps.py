@@ -20,7 +20,7 @@ SWITCHES = {
     "norm": BUILT_IN["norm"],
     "ffn": BUILT_IN["ffn"],
     "attention": ("standard", "gated"),
-    "norm_placement": ("pre", "post"),
+    "norm_placement": ("pre", "post", "sandwich", "output"),
     "kv_heads": (None, 2, 1),
     "head_dim": (None, 6),
     "window": (None, 3),
@@ -28,6 +28,11 @@ SWITCHES = {
     "decoder_heads": (None, 2),
     "decoder_vocab_size": (None, 13),
     "logit_scale": (1.0, 0.5),
+    "logit_softcap": (None, 2.0),
+    "attention_scale": (None, 0.8),
+    "attention_softcap": (None, 1.0),
+    "qk_norm_span": ("head", "all"),
+    **dict.fromkeys(("parallel", "centered_gains", "attention_gate"), (True, False)),
     **dict.fromkeys(("residual", "scale_attention", "bias", "qk_norm"), (True, False)),
     **dict.fromkeys(("tie_embeddings", "scale_embeddings", "embedding_norm"), (True, False)),
 }
@@ -42,6 +47,9 @@ def drawn_switches(case):
         order = [values[i % len(values)] for i in range(case % 2 * 6, case % 2 * 6 + CASES // 2)]
         random.Random(f"{name}{case % 2}").shuffle(order)
         drawn[name] = order[case // 2]
+    # What the config would refuse.
+    drawn["parallel"] &= drawn["residual"] and drawn["norm_placement"] != "post"
+    drawn["scale_attention"] |= drawn["attention_scale"] is not None
     return drawn
 
 
@@ -81,6 +89,15 @@ def test_cached_logits_match_uncached(case, random_variables):
     )
     model = (jf.LanguageModel, jf.Seq2Seq)[case % 2](config)
     variables = random_variables(model, case)
+    assert_cached_matches(model, variables, prepare(model, variables))
+
+
+def test_cached_logits_match_with_partial_interleaved_yarn_in_a_parallel_block(random_variables):
+    yarn = {"kind": "yarn", "factor": 4, "original_max_len": 16}
+    rope = {"rope_fraction": 0.5, "rope_layout": "interleaved", "rope_scaling": yarn}
+    sizes = {"vocab_size": 11, "width": 16, "heads": 2, "layers": 2}
+    model = jf.LanguageModel(jf.ModelConfig.modern(**sizes, **rope, parallel=True))
+    variables = random_variables(model)
     assert_cached_matches(model, variables, prepare(model, variables))
 
 

@@ -18,7 +18,7 @@ SMALL += ["model.ffn_width=128", "model.vocab_size=256", "mesh.fsdp=2", "mesh.te
 @pytest.mark.parametrize(
     ("preset", "settings"),
     [
-        ("llama-7b", ["train.batch_size=8"]),
+        ("llama-7b", ["train.batch_size=8", "model.attention_softcap=50"]),
         ("transformer-base", ["train.batch_tokens=1024"]),
     ],
 )

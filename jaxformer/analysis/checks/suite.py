@@ -150,7 +150,7 @@ def _check_learning(subject: families.Subject, variables: Any) -> list[Finding]:
     untrained = variables is None or weights.is_untrained(params)
     subject = families.Subject(model, params, learning.ROWS, min(subject.length, learning.LENGTH))
     seen, grads = learning.observe(
-        dataclasses.replace(subject, params=weights.without_zeros(params))
+        dataclasses.replace(subject, params=weights.without_zeros(model, params))
     )
     trained = "Trained attention may rightly be sharp. Check the config, with no weights."
     return [
@@ -171,7 +171,7 @@ def _subject(model: Model, variables: Any, length: int | None, longest: int) -> 
         _check_memory(count_params(shapes))
         params = weights.random_params(model, shapes)
     else:
-        params = weights.without_zeros(weights.params_of(model, variables))
+        params = weights.without_zeros(model, weights.params_of(model, variables))
     tokens = int(np.clip(1e9 / count_params(params), 64, 8 * longest))
     length = length or max(min(config.max_len, longest, tokens // 4), MIN_LENGTH)
     return families.Subject(model, params, int(np.clip(tokens // length, 4, 8)), length)

@@ -21,11 +21,11 @@ def random_params(model: Model, shapes: Any) -> Any:
         return {i: fresh[i] for i in unknown}
 
     own = jax.jit(initialise)(jax.random.key(0)) if unknown else {}
-    drawn = [own[i] if i in own else _draw(rng, *leaf) for i, leaf in enumerate(leaves)]
-    return without_zeros(jax.tree.unflatten(structure, drawn))
+    drawn = [own[i] if i in own else _draw(model, rng, *leaf) for i, leaf in enumerate(leaves)]
+    return without_zeros(model, jax.tree.unflatten(structure, drawn))
 
 
-def without_zeros(params: Any) -> Any:
+def without_zeros(model: Model, params: Any) -> Any:
     """`params`, with random values in place of each array that is all zero."""
     rng = np.random.default_rng(1)
 
@@ -33,7 +33,7 @@ def without_zeros(params: Any) -> Any:
         if np.asarray(leaf).any():
             return jax.device_put(leaf)
         # As large as a projection that does not start at zero.
-        return jax.device_put((_draw(rng, path, leaf) / 3**0.5).astype(leaf.dtype))
+        return jax.device_put((_draw(model, rng, path, leaf) / 3**0.5).astype(leaf.dtype))
 
     return jax.tree.map_with_path(wake, params)
 
@@ -72,10 +72,10 @@ def _name(path: Any) -> str:
     return str(getattr(path[-1], "key", ""))
 
 
-def _draw(rng: np.random.Generator, path: Any, leaf: Any) -> np.ndarray:
+def _draw(model: Model, rng: np.random.Generator, path: Any, leaf: Any) -> np.ndarray:
     name, noise = _name(path), rng.standard_normal(leaf.shape, np.float32)
     if name == "kernel" and leaf.ndim > 1:
         return noise * leaf.shape[-2] ** -0.5
     if name == "table":
         return noise / 2
-    return noise / 10 + (name == "scale")
+    return noise / 10 + (name == "scale" and not model.config.centered_gains)

@@ -1,5 +1,6 @@
 """Scaled dot-product attention, and the choice of the kernel that computes it."""
 
+import functools
 from typing import Any
 
 import chex
@@ -25,6 +26,7 @@ def dot_product_attention(
     *,
     bias: jax.Array | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     return_weights: bool = False,
@@ -35,6 +37,7 @@ def dot_product_attention(
     query: [batch, heads, query, dim]. key, value: [batch, kv_heads, key, dim].
     mask: a `Mask`, or booleans [batch, heads, query, key] where any size may be 1, as in `bias`.
     scale: 1 / sqrt(dim) by default.
+    softcap: replaces each scaled product s by softcap * tanh(s / softcap), before the bias.
     kernel: "auto", "reference", "blockwise", "cudnn" or "splash"; see docs/kernels.md.
     Returns [batch, heads, query, dim], and with `return_weights` also [batch, heads, query, key].
     A query with no key to attend to gets zeros.
@@ -55,6 +58,8 @@ def dot_product_attention(
             raise InputError(f"The mask is {mask.dtype}. Give booleans, True where it may attend.")
     if dropout_rate and dropout_key is None:
         raise InputError("A dropout_rate needs a dropout_key.")
+    if softcap is not None and not softcap > 0:
+        raise InputError(f"The softcap is {softcap}. Give a positive number, or None for no cap.")
     scale = dim**-0.5 if scale is None else scale
 
     mask = Mask() if mask is None else mask
@@ -79,6 +84,7 @@ def dot_product_attention(
         segments=rule.segment_ids is not None,
         dense_mask=rule is not mask,
         bias=bias is not None,
+        softcap=softcap is not None,
         dropout=dropout_rate > 0,
     )
     kernel, reason = choose(spec, kernel)
@@ -88,14 +94,17 @@ def dot_product_attention(
 
     if kernel == "reference":
         allowed = mask.dense(queries, keys) if isinstance(mask, Mask) else mask
-        weights = reference.attention_weights(query, key, allowed, bias, scale)
+        weights = reference.attention_weights(query, key, allowed, bias, scale, softcap)
         output = reference.weighted_values(weights, value, dropout_rate, dropout_key)
     elif kernel == "blockwise":
+        block = runtime.attention_block
         output = blockwise.attention(
-            query, key, value, mask, bias, scale, dropout_rate, dropout_key, runtime.attention_block
+            query, key, value, mask, bias, scale, dropout_rate, dropout_key, block, softcap
         )
     else:
-        fused = splash.attention if kernel == "splash" else cudnn.attention
+        fused: Any = cudnn.attention
+        if kernel == "splash":
+            fused = functools.partial(splash.attention, softcap=softcap)
         output = fused(
             query.astype(spec.dtype), key.astype(spec.dtype), value.astype(spec.dtype), rule, scale
         ).astype(value.dtype)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxformer.nn.dropout import keep_mask
+from jaxformer.nn.kernels.reference import soft_cap
 from jaxformer.nn.kernels.tiles import pad_to, tiling
 from jaxformer.nn.masks import Mask
 
@@ -48,6 +49,7 @@ class _Grid:
     causal: bool
     window: int | None
     scale: float
+    softcap: float | None
     dropout_rate: float
 
     def visible(self, i: jax.Array) -> tuple[Any, Any]:
@@ -91,6 +93,7 @@ def attention(
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     block: int = 256,
+    softcap: float | None = None,
 ) -> jax.Array:
     """As `dot_product_attention`, in blocks of at most `block` queries and keys."""
     queries, keys = query.shape[2], key.shape[2]
@@ -110,7 +113,9 @@ def attention(
         segments = padded(ids[..., None]), padded(ids[..., None, :])
     words = jax.random.key_data(dropout_key) if dropout_key is not None and dropout_rate else None
 
-    grid = _Grid(queries, keys, block_q, block_k, mask.causal, mask.window, scale, dropout_rate)
+    grid = _Grid(
+        queries, keys, block_q, block_k, mask.causal, mask.window, scale, softcap, dropout_rate
+    )
     if bias is not None:
         # Inside a shard_map, this makes the bias vary over devices, as its gradient will.
         bias = padded(bias + jnp.zeros_like(query, jnp.float32, shape=()))
@@ -120,12 +125,17 @@ def attention(
     return _attend(grid, inputs, _Rules(allowed, segments, words))[:, :, :queries]
 
 
-def _scores(grid: _Grid, x: _Inputs, rules: _Rules, i: Any, j: Any) -> tuple[jax.Array, Any]:
-    """A block's scores, -inf where masked, and the factor by which dropout scales its weights."""
+def _scores(grid: _Grid, x: _Inputs, rules: _Rules, i: Any, j: Any) -> tuple[jax.Array, Any, Any]:
+    """A block's scores, their derivative by the products, and dropout's factor on the weights.
+
+    A masked score is -inf.
+    """
     batch, heads = x.query.shape[:2]
     query, key = grid.rows(x.query, i, x.key.shape[1]), grid.columns(x.key, j)
     grouped = _einsum("bhqd,bhkd->bhqk", query, key)
-    scores = grouped.reshape(batch, heads, grid.block_q, grid.block_k) * grid.scale
+    capped = soft_cap(grouped * grid.scale, grid.softcap)
+    slope = grid.scale * (1 - jnp.square(capped / grid.softcap)) if grid.softcap else grid.scale
+    scores = capped.reshape(batch, heads, grid.block_q, grid.block_k)
     if x.bias is not None:
         scores += grid.tile(x.bias, i, j)
 
@@ -142,14 +152,14 @@ def _scores(grid: _Grid, x: _Inputs, rules: _Rules, i: Any, j: Any) -> tuple[jax
         allowed &= jnp.equal(*(grid.tile(ids, i, j) for ids in rules.segments))
     scores = jnp.where(allowed, scores, -jnp.inf).reshape(grouped.shape)
     if rules.dropout_words is None:
-        return scores, 1.0
+        return scores, slope, 1.0
 
     # The bits that `dropout` draws for these elements of the whole [batch, heads, query, key].
     words, head = rules.dropout_words, jnp.arange(heads)[:, None, None]
     index = (head * grid.queries + row).astype(jnp.uint32) * grid.keys + column.astype(jnp.uint32)
     example = jnp.arange(batch, dtype=jnp.uint32)[:, None, None, None]
     keep = keep_mask(words, example, index, grid.dropout_rate, grouped.shape)
-    return scores, keep.astype(jnp.float32) / (1 - grid.dropout_rate)
+    return scores, slope, keep.astype(jnp.float32) / (1 - grid.dropout_rate)
 
 
 def _join(blocks: jax.Array, heads: int) -> jax.Array:
@@ -163,7 +173,7 @@ def _forward(grid: _Grid, x: _Inputs, rules: _Rules) -> tuple[jax.Array, Any]:
     def row_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
         def add_block(j: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             top, total, mixed = state
-            scores, kept = _scores(grid, x, rules, i, j)
+            scores, _, kept = _scores(grid, x, rules, i, j)
             new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
             exps, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
             weights = (exps * kept).astype(x.value.dtype)
@@ -199,10 +209,10 @@ def _backward(grid: _Grid, saved: Any, d_output: jax.Array) -> tuple[_Inputs, No
 
         def add_block(j: jax.Array, d: _Inputs) -> _Inputs:
             key, value = grid.columns(x.key, j), grid.columns(x.value, j)
-            scores, kept = _scores(grid, x, rules, i, j)
+            scores, slope, kept = _scores(grid, x, rules, i, j)
             weights = jnp.exp(scores - top) * (1 / total)
             d_scores = weights * (_einsum("bhqd,bhkd->bhqk", d_mixed, value) * kept - mean)
-            d_product = (d_scores * grid.scale).astype(query.dtype)
+            d_product = (d_scores * slope).astype(query.dtype)
             d_key = _einsum("bhqk,bhqd->bhkd", d_product, query)
             d_value = _einsum("bhqk,bhqd->bhkd", (weights * kept).astype(value.dtype), d_mixed)
             d_bias = d.bias

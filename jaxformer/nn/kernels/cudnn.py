@@ -28,6 +28,8 @@ def refusal(spec: AttentionSpec) -> str | None:
         return "it needs an NVIDIA card of compute capability 8.0 (Ampere) or later"
     if spec.dtype != jnp.bfloat16:
         return "it needs runtime.precision=bfloat16"
+    if spec.softcap:
+        return "it cannot cap the scores, as model.attention_softcap asks"
     if spec.segments:
         return "it cannot keep packed documents apart"
     if spec.window is not None and not spec.causal:

@@ -7,12 +7,18 @@ import jax.numpy as jnp
 from jaxformer.nn.dropout import dropout
 
 
+def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
+    """Bends `x` smoothly to lie between -cap and cap, if there is one."""
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
 def attention_weights(
     query: jax.Array,
     key: jax.Array,
     allowed: jax.Array | None,
     bias: jax.Array | None,
     scale: float,
+    softcap: float | None = None,
 ) -> jax.Array:
     """Float32 [batch, heads, query, key]. A query with no key to attend to has all zeros."""
     batch, heads, queries, dim = query.shape
@@ -20,7 +26,7 @@ def attention_weights(
     # The query heads that share a key become extra rows, so the keys are never repeated.
     grouped = query.reshape(batch, kv_heads, heads // kv_heads * queries, dim)
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, key, preferred_element_type=jnp.float32)
-    scores = scores.reshape(batch, heads, queries, keys) * scale
+    scores = soft_cap(scores.reshape(batch, heads, queries, keys) * scale, softcap)
     if bias is not None:
         scores += bias
     if allowed is not None:

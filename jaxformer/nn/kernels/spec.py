@@ -21,6 +21,7 @@ class AttentionSpec:
     segments: bool = False
     dense_mask: bool = False
     bias: bool = False
+    softcap: bool = False
     dropout: bool = False
 
     def beyond_fused(self) -> str | None:

@@ -35,9 +35,10 @@ def attention(
     mask: Mask,
     scale: float,
     interpret: bool = False,
+    softcap: float | None = None,
 ) -> jax.Array:
     """As `dot_product_attention`. With `interpret`, the same kernel runs slowly on any device."""
-    kernel: Kernel = functools.partial(_attend, interpret=interpret)
+    kernel: Kernel = functools.partial(_attend, softcap=softcap, interpret=interpret)
     if query.dtype == jnp.bfloat16:
         kernel = _at_default_precision(kernel)
     scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)
@@ -66,7 +67,12 @@ def _at_default_precision(kernel: Kernel) -> Kernel:
 
 
 def _attend(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, interpret: bool
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    softcap: float | None,
+    interpret: bool,
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -95,7 +101,10 @@ def _attend(
     elif mask.causal:
         pattern = splash.CausalMask((rows, columns))
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([pattern] * heads), block_sizes=sizes, interpret=interpret
+        splash.MultiHeadMask([pattern] * heads),
+        block_sizes=sizes,
+        attn_logits_soft_cap=softcap,
+        interpret=interpret,
     )
 
     ids = None

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxformer.nn import Mask, dot_product_attention
-from jaxformer.nn.kernels import blockwise
+from jaxformer.nn.kernels import blockwise, splash
 
 reference = functools.partial(dot_product_attention, kernel="reference")
 
@@ -45,6 +45,30 @@ def test_each_mask_at_a_length_that_fills_no_block(kernel, words, arrays, masks,
 @pytest.mark.parametrize("words", ["causal", "causal window padding"])
 def test_several_blocks(kernel, words, arrays, masks, agree):
     compare(agree, kernel, arrays(768, dtype=kernel[1], dim=64), masks(words, 768))
+
+
+@pytest.mark.parametrize("name", ["blockwise", "splash"])
+def test_capped_scores(name, arrays, masks, agree):
+    mask, inputs = masks("causal padding", 101), arrays(101)
+    bias = np.random.default_rng(2).standard_normal((1, 4, 101, 101), np.float32)
+
+    def capped(query, key, value, bias=None):
+        if name == "splash":
+            return splash.attention(query, key, value, mask, 0.3, interpret=True, softcap=1.5)
+        return blockwise.attention(query, key, value, mask, bias, 0.3, block=32, softcap=1.5)
+
+    def expected(query, key, value, bias=None):
+        return reference(query, key, value, mask, bias=bias, scale=0.3, softcap=1.5)
+
+    agree(capped, expected, inputs if name == "splash" else [*inputs, bias])
+
+
+@pytest.mark.parametrize("kernel", ["reference", "blockwise"])
+def test_the_cap_comes_before_the_bias(kernel):
+    query, key, value = (np.float32(x).reshape(1, 1, -1, 1) for x in ([1], [0, 50], [0, 1]))
+    attend = functools.partial(dot_product_attention, softcap=2, kernel=kernel)
+    output = jax.jit(attend)(query, key, value, bias=-3 * value.swapaxes(2, 3))
+    assert output.item() == pytest.approx(1 / (1 + np.e))  # The scores are 0 and 2 - 3.
 
 
 @pytest.mark.parametrize("kernel", FUSED, indirect=True)

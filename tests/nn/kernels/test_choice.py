@@ -58,6 +58,7 @@ def test_the_planned_kernel_is_the_one_that_the_model_calls(
         (("cpu",), "splash", {}, {}, "needs a TPU, and this is a CPU"),
         (("tpu",), "cudnn", {}, {}, "needs an NVIDIA GPU"),
         (("tpu",), "splash", {"position": "alibi"}, {}, "no bias"),
+        (("gpu",), "cudnn", {"attention_softcap": 50}, {}, "model.attention_softcap"),
         (("tpu",), "splash", {"head_dim": 512}, {}, "at most 256"),
         (("gpu", 7), "cudnn", {}, {}, "Ampere"),
         (("gpu",), "cudnn", {}, {"segments": True}, "packed documents"),
