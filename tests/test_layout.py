@@ -1,34 +1,56 @@
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxformer as jf
 
 PACKAGE = Path(jf.__file__).parent
-LAYERS = (
-    "errors paths config nn models decoding data hub analysis reports tasks distributed runs "
-    "training planning studies api launch cli"
+FOLDERS = (
+    *("errors", "paths", "config", "nn", "models", "decoding", "data", "hub", "analysis"),
+    *("reports", "tasks", "distributed", "runs", "training", "planning", "studies", "api"),
+    *("launch", "cli"),
 )
 
 
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for name in (prefix + alias.name for alias in node.names):
-                if name.startswith("jaxformer.") and "__version__" not in name:
-                    yield name.split(".")[1]
+@pytest.fixture(scope="module")
+def imports():
+    """For each module, the package's modules that it imports, inside functions too."""
+    files = {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+        if path.parent != PACKAGE or not path.name.startswith("__")
+    }
+
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{path} has a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    package, _, name = (prefix + alias.name).partition(".")
+                    if package == "jaxformer" and name not in ("", "__version__"):
+                        module = name if name in files else name.rpartition(".")[0]
+                        assert module in files, f"{path} should import {name} from its own module"
+                        yield module
+
+    return {module: set(imported(path)) for module, path in files.items()}
 
 
-def test_imports_point_one_way():
-    order = LAYERS.split()
-    for path in PACKAGE.rglob("*.py"):
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if not layer.startswith("__"):
-            later = set(imported_layers(path)) - set(order[: order.index(layer) + 1])
-            assert not later, f"{path} imports {later}"
+def test_imports_point_up_the_list_of_folders(imports):
+    rank = {module: FOLDERS.index(module.split(".")[0]) for module in imports}
+    wrong = [(a, b) for a, others in imports.items() for b in others if rank[b] > rank[a]]
+    assert not wrong
+
+
+def test_no_files_import_each_other_in_a_circle(imports):
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
 
 
 def test_the_public_names():
