@@ -116,6 +116,11 @@ class _Attention(nn.Module):
             record(self, "weights", weights)
         joined = mixed.astype(query.dtype).swapaxes(1, 2).reshape(batch, length, heads * dim)
         if config.attention_gate:
+            if self.scope and self.scope.name_reserved("gate", "params"):
+                raise InputError(
+                    f"The attention {config.attention!r} has a weight called gate, and "
+                    "model.attention_gate adds another. Rename it, or turn the switch off."
+                )
             joined *= jax.nn.sigmoid(Projection(config, heads * dim, "qkv", name="gate")(x))
         return Projection(config, config.width, "out", name="out")(joined)
 

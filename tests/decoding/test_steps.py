@@ -49,6 +49,7 @@ def drawn_switches(case):
         drawn[name] = order[case // 2]
     # What the config would refuse.
     drawn["parallel"] &= drawn["residual"] and drawn["norm_placement"] != "post"
+    drawn["attention_gate"] &= drawn["attention"] == "standard"
     drawn["scale_attention"] |= drawn["attention_scale"] is not None
     return drawn
 

@@ -1,5 +1,7 @@
 """The switches of recent model families, against their formulas and against transformers."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ import pytest
 import jaxformer as jf
 from jaxformer import nn
 from jaxformer.config import RunConfig
-from jaxformer.models import init_params
+from jaxformer.config.registry import load_plugin
+from jaxformer.models import init_params, param_shapes
 from jaxformer.runs.folder import identity
 
 SIZES = {"vocab_size": 11, "width": 16, "heads": 2, "layers": 1, "ffn_width": 8}
@@ -161,6 +164,12 @@ def test_yarn_matches_transformers(settings, length):
 def test_a_combination_that_cannot_work_is_refused(changes, message):
     with pytest.raises(jf.InputError, match=message):
         BASE.replace(**changes)
+
+
+def test_a_variant_with_a_gate_of_its_own_refuses_a_second():
+    load_plugin(Path(__file__).parents[1] / "plugins" / "gated_attention.py")
+    with pytest.raises(jf.InputError, match=r"'gated' has a weight called gate.*attention_gate"):
+        param_shapes(jf.LanguageModel(BASE.replace(attention="gated", attention_gate=True)))
 
 
 def test_yarns_settings_do_not_change_the_identity_of_a_run_without_it():
