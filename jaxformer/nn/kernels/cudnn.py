@@ -1,9 +1,13 @@
 """cuDNN's flash attention, the fused kernel for NVIDIA GPUs."""
 
 import functools
+import itertools
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from jaxformer.nn.kernels.shards import on_each_device
 from jaxformer.nn.kernels.spec import AttentionSpec
@@ -11,8 +15,8 @@ from jaxformer.nn.kernels.tiles import pad_to
 from jaxformer.nn.masks import Mask
 
 ALIGNMENT = 8  # cuDNN's head sizes are multiples of this.
-# A padded key scores minus the square of this: far below any real score, yet small enough that a
-# row with only such keys stays finite in float32.
+# A hidden key scores minus the square of this, or a few times that: far below any real score, yet
+# small enough that a row with only such keys stays finite in float32.
 _PENALTY_ROOT = 1024.0
 
 
@@ -30,17 +34,16 @@ def refusal(spec: AttentionSpec) -> str | None:
         return "it needs runtime.precision=bfloat16"
     if spec.softcap:
         return "it cannot cap the scores, as model.attention_softcap asks"
-    if spec.segments:
-        return "it cannot keep packed documents apart"
     if spec.window is not None and not spec.causal:
         return "its window must be causal"
     if spec.value_dim != spec.dim:
         return "its keys and values must be of one size"
     padded = spec.padded or (spec.keys % 2 == 1 and not spec.causal)
-    most = (256 if generation() == 9 else 128) - ALIGNMENT * padded
+    extra = _code_size(spec.keys) if spec.segments else ALIGNMENT * padded
+    most = (256 if generation() == 9 else 128) - extra
     if spec.dim % ALIGNMENT or spec.dim > most:
-        padding = " with padding" if padded else ""
-        return f"its head size must be a multiple of {ALIGNMENT}, at most {most}{padding}"
+        cause = " with packed documents" if spec.segments else " with padding" if padded else ""
+        return f"its head size must be a multiple of {ALIGNMENT}, at most {most}{cause}"
     return None
 
 
@@ -63,13 +66,19 @@ def _attend(
         real = jnp.ones((batch, keys), bool)
     # JAX differentiates cuDNN at even lengths only. A causal mask hides the added key by itself.
     query, key, value = (pad_to(x, 2, x.shape[2] + x.shape[2] % 2) for x in (query, key, value))
-    if real is not None:
+    if real is not None or mask.segment_ids is not None:
         # cuDNN takes padding as lengths, which fit right padding only, or as a dense array. Extra
-        # features whose product sinks a padded key's score fit any mask, in linear memory.
-        real = pad_to(real.astype(bool), 1, key.shape[2])[:, None, :, None]
-        query = _widen(query, _PENALTY_ROOT)
-        key = _widen(jnp.where(real, key, 0), jnp.where(real, 0, -_PENALTY_ROOT / scale))
-        value = _widen(value, 0)
+        # features whose product sinks a hidden key's score fit any mask, in linear memory.
+        marks = jnp.arange(ALIGNMENT).reshape(1, 1, 1, -1) == 0
+        if mask.segment_ids is not None:
+            marks = pad_to(_segment_codes(mask.segment_ids), 1, key.shape[2])[:, None]
+        hides = ~marks
+        if real is not None:
+            real = pad_to(real.astype(bool), 1, key.shape[2])[:, None, :, None]
+            key, hides = jnp.where(real, key, 0), hides | ~real
+        query = _widen(query, marks * _PENALTY_ROOT)
+        key = _widen(key, hides * (-_PENALTY_ROOT / scale))
+        value = _widen(value, np.zeros(marks.shape[-1]))
     window = mask.window or key.shape[2]
     output = jax.nn.dot_product_attention(
         *(x.swapaxes(1, 2) for x in (query, key, value)),
@@ -81,7 +90,30 @@ def _attend(
     return output.swapaxes(1, 2)[:, :, :queries, :dim]
 
 
-def _widen(x: jax.Array, feature: jax.Array | float) -> jax.Array:
-    """`x` [..., dim] followed by `feature` and zeros, to [..., dim + ALIGNMENT]."""
-    extra = jnp.where(jnp.arange(ALIGNMENT) == 0, feature, 0).astype(x.dtype)
-    return jnp.concatenate([x, jnp.broadcast_to(extra, (*x.shape[:-1], ALIGNMENT))], axis=-1)
+def _segment_codes(ids: jax.Array) -> jax.Array:
+    """[batch, length] to booleans [batch, length, n]: for each segment, its own half of n features.
+
+    A query marks its half, and a key hides the other half. No half contains another, so a mark
+    meets a hidden feature exactly when the segments differ. Within a segment every product is 0,
+    so the true score is not rounded, as it would be by large terms that cancel.
+    """
+    length = ids.shape[1]
+    size = _code_size(length)
+    halves = list(itertools.islice(itertools.combinations(range(size), size // 2), length))
+    codes = np.zeros((length, size), bool)
+    np.put_along_axis(codes, np.array(halves), True, axis=1)
+    # Ids may be any integers, so a segment goes by its first token. The pairs are never stored.
+    first = jnp.where(ids[:, :, None] == ids[:, None, :], jnp.arange(length), length).min(-1)
+    return jnp.asarray(codes)[first]
+
+
+def _code_size(length: int) -> int:
+    """Enough features for every token to be a segment: 16 up to 12,870 tokens, and then 24."""
+    sizes = itertools.count(ALIGNMENT, ALIGNMENT)
+    return next(n for n in sizes if math.comb(n, n // 2) >= length)
+
+
+def _widen(x: jax.Array, features: ArrayLike) -> jax.Array:
+    """`x` [..., dim] followed by `features` [..., n], which broadcast, to [..., dim + n]."""
+    extra = jnp.asarray(features, x.dtype)
+    return jnp.concatenate([x, jnp.broadcast_to(extra, (*x.shape[:-1], extra.shape[-1]))], axis=-1)

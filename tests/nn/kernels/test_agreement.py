@@ -16,13 +16,17 @@ from jaxformer.nn.kernels import blockwise, splash
 reference = functools.partial(dot_product_attention, kernel="reference")
 
 SIMPLE = ["", "causal", "padding", "causal padding", "causal window", "causal window padding"]
-OTHERS = ["window", "causal segments", "segments padding", "causal window segments padding"]
+PACKED = ["segments", "causal segments", "segments padding", "causal window segments padding"]
 CUDNN = pytest.param("cudnn", marks=pytest.mark.gpu)
 FUSED = ["blockwise", "splash", "cudnn-wrapper", CUDNN]
 CASES = [
-    *[(name, words) for name in ("blockwise", "splash") for words in SIMPLE + OTHERS],
-    *[("cudnn-wrapper", words) for words in SIMPLE],
-    *[pytest.param("cudnn", words, marks=pytest.mark.gpu) for words in SIMPLE],
+    *[
+        (name, words)
+        for name in ("blockwise", "splash")
+        for words in [*SIMPLE, "window", *PACKED[1:]]
+    ],
+    *[("cudnn-wrapper", words) for words in SIMPLE + PACKED],
+    *[pytest.param("cudnn", words, marks=pytest.mark.gpu) for words in SIMPLE + PACKED],
 ]
 
 
@@ -69,6 +73,14 @@ def test_the_cap_comes_before_the_bias(kernel):
     attend = functools.partial(dot_product_attention, softcap=2, kernel=kernel)
     output = jax.jit(attend)(query, key, value, bias=-3 * value.swapaxes(2, 3))
     assert output.item() == pytest.approx(1 / (1 + np.e))  # The scores are 0 and 2 - 3.
+
+
+@pytest.mark.parametrize("kernel", ["cudnn-wrapper", CUDNN], indirect=True)
+def test_cudnn_keeps_apart_as_many_documents_as_there_are_tokens(kernel, arrays):
+    query, key, value = arrays(70, dtype="bfloat16")  # 8 features tell just 70 segments apart.
+    ids = np.random.default_rng(0).integers(-(2**31), 2**31, (3, 70), np.int32)
+    attend = jax.jit(lambda *qkv: kernel[0](*qkv, Mask(segment_ids=ids), 0.3))
+    np.testing.assert_array_equal(attend(query * 30, key, value), value.repeat(2, axis=1))
 
 
 @pytest.mark.parametrize("kernel", FUSED, indirect=True)

@@ -61,7 +61,7 @@ def test_the_planned_kernel_is_the_one_that_the_model_calls(
         (("gpu",), "cudnn", {"attention_softcap": 50}, {}, "model.attention_softcap"),
         (("tpu",), "splash", {"head_dim": 512}, {}, "at most 256"),
         (("gpu", 7), "cudnn", {}, {}, "Ampere"),
-        (("gpu",), "cudnn", {}, {"segments": True}, "packed documents"),
+        (("gpu", 8), "cudnn", {"head_dim": 128}, {"segments": True}, "112 with packed documents"),
         (("gpu",), "cudnn", {"window": 4}, {"causal": False}, "window must be causal"),
         (("gpu", 8), "cudnn", {"head_dim": 256}, {}, "at most 128"),
         (("gpu", 8), "cudnn", {"head_dim": 128}, {"padded": True}, "120 with padding"),
@@ -136,7 +136,7 @@ def lower_for_cuda(pretend, monkeypatch):
     return lower
 
 
-@pytest.mark.parametrize("words", ["", "causal", "padding", "causal window padding"])
+@pytest.mark.parametrize("words", ["", "padding", "causal segments", "causal window padding"])
 def test_cudnn_lowers_for_cuda(lower_for_cuda, arrays, masks, words):
     mask = masks(words, 131)
     calls = lower_for_cuda(
