@@ -15,6 +15,7 @@ from jaxformer.nn import Embedding, Projection, Stack
 from jaxformer.nn.dropout import maybe_dropout
 from jaxformer.nn.masks import check_per_token
 from jaxformer.nn.roles import initializer
+from jaxformer.nn.runtime import at_runtime_precision
 
 
 class _Bidirectional(nn.Module):
@@ -49,6 +50,7 @@ class _Bidirectional(nn.Module):
             raise InputError("This model has no token types. Set model.token_types to use them.")
         return self.encoder(x, mask, **options)
 
+    @at_runtime_precision
     def pool(self, hidden: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         """[batch, length, width] to [batch, width]: the mean of the real tokens, or the first."""
         chex.assert_shape(hidden, (None, None, self.config.width))

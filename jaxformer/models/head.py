@@ -11,7 +11,7 @@ from jaxformer.nn.kernels.reference import soft_cap
 from jaxformer.nn.linear import Embedding
 from jaxformer.nn.matmul import Transposed, matmul
 from jaxformer.nn.roles import initializer
-from jaxformer.nn.runtime import resolve
+from jaxformer.nn.runtime import at_runtime_precision, resolve
 from jaxformer.nn.weights import parameter
 
 
@@ -23,6 +23,7 @@ class Head(nn.Module):
     outputs: int
 
     @nn.compact
+    @at_runtime_precision
     def __call__(
         self, x: jax.Array, tied: Embedding | None = None, train: bool = False
     ) -> jax.Array:

@@ -1,8 +1,10 @@
 """Every choice in the model's code that depends on the hardware, made once and in one place."""
 
+import contextlib
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +12,16 @@ import jax.numpy as jnp
 from jaxformer.config import RuntimeConfig
 from jaxformer.config.schema import section
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
 
 @section
 class Runtime(RuntimeConfig):
     """A `RuntimeConfig` with its precision settled, and with what suits the hardware."""
 
     platform: str
+    # Left to itself, a TPU multiplies float32 arrays in bfloat16, and a GPU in TF32.
+    exact_products: bool
     # Unrolled layers run faster, but each adds to the compilation: on a TPU, by minutes.
     most_unrolled_layers: int
     # The side of a block of scores in the blockwise kernel. A CPU's should stay in its cache.
@@ -34,6 +40,15 @@ class Runtime(RuntimeConfig):
         """The dtype of the matrix products."""
         return jnp.dtype(self.precision)
 
+    def products(self) -> contextlib.AbstractContextManager[Any]:
+        """Within this, every matrix product is as exact as `precision` says, a plug-in's too.
+
+        A `jax.default_matmul_precision` that the caller has set stays in force.
+        """
+        if self.exact_products and matmul_precision() is None:
+            return jax.default_matmul_precision("highest")
+        return contextlib.nullcontext()
+
     def scans(self, layers: int) -> bool:
         """Whether a stack of that depth is compiled as a loop."""
         return layers > self.most_unrolled_layers if self.scan is None else self.scan
@@ -45,6 +60,22 @@ def resolve(config: RuntimeConfig | None = None) -> Runtime:
         return config
     where, devices = platform(), max(jax.sharding.get_abstract_mesh().size, 1)
     return _resolve(config, where, devices, _gpu_memory() if where == "gpu" else 0)
+
+
+def at_runtime_precision(method: Method) -> Method:
+    """Runs a method of a module that has a `runtime` within `Runtime.products`."""
+
+    @functools.wraps(method)
+    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+        with resolve(module.runtime).products():
+            return method(module, *args, **kwargs)
+
+    return cast(Method, run)
+
+
+def matmul_precision() -> str | None:
+    """The precision in force. JAX traces a custom gradient later, so that must set it again."""
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
 
 def platform() -> str:
@@ -63,11 +94,13 @@ def platform() -> str:
 @functools.cache
 def _resolve(config: RuntimeConfig | None, where: str, devices: int, gpu_memory: int) -> Runtime:
     asked, on_cpu = dataclasses.asdict(config or RuntimeConfig()), where == "cpu"
+    exact = asked["precision"] == "float32"
     if asked["precision"] == "auto":
         asked["precision"] = "float32" if on_cpu else "bfloat16"
     return Runtime(
         **asked,
         platform=where,
+        exact_products=exact,
         most_unrolled_layers=0 if where == "tpu" else 6,
         attention_block=256 if on_cpu else 512,
         cache_in_place=on_cpu,

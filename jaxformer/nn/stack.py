@@ -22,7 +22,7 @@ from jaxformer.nn.masks import Mask, check_dense, check_per_token
 from jaxformer.nn.norms import normalize
 from jaxformer.nn.positions import check_length, count_positions, position_module, signal_settings
 from jaxformer.nn.recording import COLLECTION, SOWN, is_recording, record
-from jaxformer.nn.runtime import resolve
+from jaxformer.nn.runtime import at_runtime_precision, resolve
 from jaxformer.nn.weights import stack_labels, unbox
 
 # For a layer's config and index: the block's keywords, and the `Layer` that it runs in.
@@ -41,6 +41,7 @@ class Stack(nn.Module):
     causal: bool = False
 
     @nn.compact
+    @at_runtime_precision
     def __call__(
         self,
         x: jax.Array,

@@ -21,6 +21,7 @@ from jaxformer.distributed.mesh import (
 )
 from jaxformer.models import Model, count_params, init_params, weight_specs
 from jaxformer.nn.axes import RULES
+from jaxformer.nn.runtime import resolve
 from jaxformer.tasks import TASKS
 from jaxformer.tasks.losses import Objective
 from jaxformer.training.optimizers import build_optimizer
@@ -95,7 +96,9 @@ class CompiledStep:
         objective = Objective.of(self.config.train)
         loss = functools.partial(self._task.loss, self.model, objective=objective)
         parts = self.micro_batches(*batch["inputs"].shape)
-        state, metrics = pure_step(loss, self.optimizer, None, parts)(state, batch)
+        # This also reaches the optimizer, and any gradient that a plug-in defines itself.
+        with resolve(self.config.runtime).products():
+            state, metrics = pure_step(loss, self.optimizer, None, parts)(state, batch)
         return state, metrics | {"tokens": self._task.count_tokens(batch)}
 
     def _step_together(self, states: list[TrainState], batches: list[Any]) -> list[Any]:

@@ -16,9 +16,9 @@ from jaxformer.nn.dropout import keep_mask
 from jaxformer.nn.kernels.reference import soft_cap
 from jaxformer.nn.kernels.tiles import pad_to, tiling
 from jaxformer.nn.masks import Mask
+from jaxformer.nn.runtime import matmul_precision
 
 _LOWEST = float(jnp.finfo(jnp.float32).min)
-_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class _Inputs(NamedTuple):
@@ -51,6 +51,12 @@ class _Grid:
     scale: float
     softcap: float | None
     dropout_rate: float
+    precision: str | None = dataclasses.field(default_factory=matmul_precision)
+
+    def einsum(self, formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        """A float32 product, at the precision that was in force when the kernel was called."""
+        with jax.default_matmul_precision(self.precision):
+            return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)
 
     def visible(self, i: jax.Array) -> tuple[Any, Any]:
         """The range of `j` in which some query of block `i` may see a key."""
@@ -132,7 +138,7 @@ def _scores(grid: _Grid, x: _Inputs, rules: _Rules, i: Any, j: Any) -> tuple[jax
     """
     batch, heads = x.query.shape[:2]
     query, key = grid.rows(x.query, i, x.key.shape[1]), grid.columns(x.key, j)
-    grouped = _einsum("bhqd,bhkd->bhqk", query, key)
+    grouped = grid.einsum("bhqd,bhkd->bhqk", query, key)
     capped = soft_cap(grouped * grid.scale, grid.softcap)
     slope = grid.scale * (1 - jnp.square(capped / grid.softcap)) if grid.softcap else grid.scale
     scores = capped.reshape(batch, heads, grid.block_q, grid.block_k)
@@ -177,7 +183,7 @@ def _forward(grid: _Grid, x: _Inputs, rules: _Rules) -> tuple[jax.Array, Any]:
             new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
             exps, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
             weights = (exps * kept).astype(x.value.dtype)
-            mixed = mixed * fade + _einsum("bhqk,bhkd->bhqd", weights, grid.columns(x.value, j))
+            mixed = mixed * fade + grid.einsum("bhqk,bhkd->bhqd", weights, grid.columns(x.value, j))
             return new_top, total * fade + exps.sum(-1, keepdims=True), mixed
 
         zero = jnp.zeros_like(grid.rows(x.query, i, x.key.shape[1])[..., :1], jnp.float32)
@@ -211,17 +217,17 @@ def _backward(grid: _Grid, saved: Any, d_output: jax.Array) -> tuple[_Inputs, No
             key, value = grid.columns(x.key, j), grid.columns(x.value, j)
             scores, slope, kept = _scores(grid, x, rules, i, j)
             weights = jnp.exp(scores - top) * (1 / total)
-            d_scores = weights * (_einsum("bhqd,bhkd->bhqk", d_mixed, value) * kept - mean)
+            d_scores = weights * (grid.einsum("bhqd,bhkd->bhqk", d_mixed, value) * kept - mean)
             d_product = (d_scores * slope).astype(query.dtype)
-            d_key = _einsum("bhqk,bhqd->bhkd", d_product, query)
-            d_value = _einsum("bhqk,bhqd->bhkd", (weights * kept).astype(value.dtype), d_mixed)
+            d_key = grid.einsum("bhqk,bhqd->bhkd", d_product, query)
+            d_value = grid.einsum("bhqk,bhqd->bhkd", (weights * kept).astype(value.dtype), d_mixed)
             d_bias = d.bias
             if d_bias is not None:
                 shared = tuple(axis for axis, size in enumerate(d_bias.shape) if size == 1)
                 part = d_scores.reshape(batch, heads, grid.block_q, -1).sum(shared, keepdims=True)
                 d_bias = add_at(d_bias, part, *grid.corner(d_bias, i, j))
             return _Inputs(
-                d.query + _einsum("bhqk,bhkd->bhqd", d_product, key),
+                d.query + grid.einsum("bhqk,bhkd->bhqd", d_product, key),
                 add_at(d.key, d_key, j * grid.block_k, 0),
                 add_at(d.value, d_value, j * grid.block_k, 0),
                 d_bias,

@@ -11,6 +11,7 @@ from jaxformer.nn.kernels.shards import Kernel, is_local, is_ours, on_each_devic
 from jaxformer.nn.kernels.spec import AttentionSpec
 from jaxformer.nn.kernels.tiles import pad_to, tiling
 from jaxformer.nn.masks import Mask
+from jaxformer.nn.runtime import matmul_precision
 
 LANES = 128
 MAX_DIM = 256  # Blocks of larger heads outgrow a core's vector memory.
@@ -39,27 +40,28 @@ def attention(
 ) -> jax.Array:
     """As `dot_product_attention`. With `interpret`, the same kernel runs slowly on any device."""
     kernel: Kernel = functools.partial(_attend, softcap=softcap, interpret=interpret)
-    if query.dtype == jnp.bfloat16:
-        kernel = _at_default_precision(kernel)
+    # Splash does not compile for bfloat16 under a higher default matmul precision.
+    if precision := "default" if query.dtype == jnp.bfloat16 else matmul_precision():
+        kernel = _at_precision(kernel, precision)
     scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)
     return on_each_device(kernel, scaled, key, value, mask)
 
 
-def _at_default_precision(kernel: Kernel) -> Kernel:
-    """Splash does not compile for bfloat16 under a user's higher default matmul precision."""
-    default = functools.partial(jax.default_matmul_precision, "default")
+def _at_precision(kernel: Kernel, precision: str) -> Kernel:
+    """`kernel` with that matmul precision in both passes, whenever they are traced."""
+    in_force = functools.partial(jax.default_matmul_precision, precision)
 
     @jax.custom_vjp
     def run(*inputs: Any) -> jax.Array:
-        with default():
+        with in_force():
             return kernel(*inputs)
 
     def forward(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask) -> Any:
-        with default():
+        with in_force():
             return jax.vjp(lambda q, k, v: kernel(q, k, v, mask), query, key, value)
 
     def backward(pull: Any, d_output: jax.Array) -> Any:
-        with default():
+        with in_force():
             return *pull(d_output), None
 
     run.defvjp(forward, backward)
