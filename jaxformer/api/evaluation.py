@@ -1,6 +1,8 @@
 """`evaluate`."""
 
+import contextlib
 import logging
+import math
 import os
 from typing import Any
 
@@ -8,7 +10,10 @@ import jax
 
 from jaxformer.config.files import Overrides, parse_overrides
 from jaxformer.config.plugins import stored_plugin_hashes
+from jaxformer.config.unused import unused_in_inference
 from jaxformer.data import Corpus
+from jaxformer.data.data_files import read_splits
+from jaxformer.data.readers.column_choice import Columns
 from jaxformer.distributed import hosts
 from jaxformer.distributed.mesh import (
     BatchSharder,
@@ -22,7 +27,7 @@ from jaxformer.models import Encoder
 from jaxformer.runs import files
 from jaxformer.runs.checkpoints import checksum
 from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.stored_model import StoredModel, is_run, read_model
+from jaxformer.runs.stored_model import StoredModel, is_run, read_architecture, read_model
 from jaxformer.tasks import TASKS
 from jaxformer.training import agreement
 
@@ -53,15 +58,36 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
 
     corpus = agreement.on_every_host(lambda: _prepare(model, stored, splits), facts)
     task, mesh = TASKS[config.task](config, corpus), build_mesh(config.mesh)
+    for warning in unused_in_inference(changes) + task.score_warnings():
+        logger.warning("%s", warning)
     like = sharded_params(task.model, mesh)
     if hosts.count() > 1 and jax.tree.leaves(stored.params)[0].is_fully_addressable:
         params = distribute(stored.params, like)
     else:
         params = jax.device_put(stored.params, shardings(like))
     with jax.set_mesh(mesh):
-        return files.finite(
-            {s: task.evaluate(params, s, BatchSharder(mesh)) for s in corpus.splits}
-        )
+        scores = {s: task.evaluate(params, s, BatchSharder(mesh)) for s in corpus.splits}
+    for split, metrics in scores.items():
+        if lost := [k for k, v in metrics.items() if isinstance(v, float) and not math.isfinite(v)]:
+            logger.warning(
+                "%s: %s cannot be given, since the model's outputs are not finite. Check its "
+                "weights, or try runtime.precision=float32.",
+                *(split, ", ".join(lost)),
+            )
+    return files.finite(scores)
+
+
+def _training_columns(run: str | os.PathLike[str], new_files: bool) -> Columns | None:
+    """The columns that a run was trained on, which the files that it is scored on must follow."""
+    config, recorded = read_architecture(run).config, RunFolder(run).manifest().columns
+    if config.data.reader_version > 1:
+        return recorded
+    if not new_files:  # Version 1 chose the columns of each of its own files afresh.
+        return None
+    with contextlib.suppress(InputError):  # The training data may be long gone.
+        data_format = TASKS[config.task].data_format
+        return recorded or read_splits(data_format, config.data, ["train"]).columns
+    return None
 
 
 def _prepare(model: str | os.PathLike[str], stored: StoredModel, splits: list[str]) -> Corpus:
@@ -79,9 +105,9 @@ def _prepare(model: str | os.PathLike[str], stored: StoredModel, splits: list[st
         tokenizer=stored.tokenizer,
         labels=stored.labels,
         splits=splits or ("valid", "test"),
+        columns=_training_columns(model, new_files=bool(splits)) if is_run(model) else None,
     )
-    for note in corpus.notes:
-        logger.warning("%s", note)
+    corpus.report()
     if is_run(model) and not splits:
         then = RunFolder(model).manifest().hashes
         for split, digest in corpus.hashes.items():

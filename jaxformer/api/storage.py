@@ -58,12 +58,15 @@ def save(
     check_same_shapes(params, param_shapes(model), "`variables`")
     if not _all_finite(params):
         raise InputError("Some weights are NaN or infinite, so nothing was saved.")
-    if tokenizer is not None and tokenizer.vocab_size > model.config.vocab_size:
+    # Tokens that were added to a pretrained tokenizer need no row, as long as no text holds them.
+    learned = tokenizer.backend.get_vocab_size(with_added_tokens=False) if tokenizer else 0
+    if tokenizer is not None and learned > model.config.vocab_size:
         raise InputError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but the model only "
             f"{model.config.vocab_size}. Save the tokenizer that the model was trained with."
         )
 
+    tokenizer = tokenizer and tokenizer.for_table(model.config.vocab_size)
     config = RunConfig(task=task_name(model), model=model.config)  # type: ignore[arg-type]
     hashes = stored_plugin_hashes(model.config)
     if tokenizer is not None:

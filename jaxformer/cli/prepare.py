@@ -9,12 +9,14 @@ def command(
     """Tokenise a config's data ahead of its run."""
     start(plugin)
     from jaxformer.config import RunConfig, from_dict, read_settings
+    from jaxformer.config.unused import unused_settings
     from jaxformer.data import prepare
 
     settings = read_settings(config, overrides or ())
     run = from_dict(RunConfig, settings) if not settings.get("init_from") else None
     if run is not None:
         corpus = prepare(run.task, run.data, run.length)
+        corpus.notes.extend(unused_settings(run, settings))
     else:  # The tokenizer and the length are those of another model.
         from jaxformer.training.prepared_run import prepare_run
 
@@ -27,5 +29,7 @@ def command(
     print(f"{summary['vocab_size']:,} tokens in the vocabulary{labels}")
     for name, split in corpus.splits.items():
         print(f"{name:5}  examples {split.examples:,}  tokens {split.tokens:,}")
+        if name in corpus.origins:
+            print(printable(f"       read from {corpus.origins[name]}"))
     for line in [*corpus.notes, f"Cached in {summary['cache']}"]:
         print(printable(line))

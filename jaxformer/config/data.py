@@ -12,6 +12,8 @@ from jaxformer.errors import InputError
 Split = str | tuple[str, str] | None
 # A name in the header, or a position counted from 1.
 Column = Count | str | None
+# Several columns are joined into one text, with a line break between them.
+Columns = Column | Annotated[tuple[Count | str, ...], pydantic.Field(min_length=1)]
 
 
 @section
@@ -48,9 +50,12 @@ class DataConfig:
     documents: Literal["file", "paragraph", "line"] = "file"
     delimiter: str | None = None
     header: bool | None = None
-    text_column: Column = None
+    text_column: Columns = None
     label_column: Column = None
-    source_column: Column = None
-    target_column: Column = None
+    source_column: Columns = None
+    target_column: Columns = None
 
     recall: RecallConfig = dataclasses.field(default_factory=RecallConfig)
+
+    # A stored run keeps the version that it was trained with. docs/data.md lists the differences.
+    reader_version: Annotated[Count, pydantic.Field(le=2)] = 2

@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from jaxformer.config import globs
 from jaxformer.config.run import RunConfig
 from jaxformer.config.schema import from_dict, is_set, to_dict
 from jaxformer.errors import InputError, suggest
@@ -26,6 +27,9 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 Overrides = Iterable[str] | Mapping[str, Any]
 
 _SPLITS = ("train", "valid", "test")
+_STORED_SECTIONS = ("model", "data", "train", "optimizer", "decoding", "mesh", "runtime")
+# Far beyond any real config, and small enough that a wrong or hostile file is refused at once.
+MOST_BYTES, MOST_VALUES, MOST_DEPTH = 1 << 20, 100_000, 50
 # Values that are text even when they look like YAML, such as "translate English to German: ".
 _TEXT_KEYS = ("data.prefix", "data.delimiter", "data.encoding", "data.tokenizer", "init_from")
 
@@ -48,6 +52,32 @@ class _Loader(yaml.SafeLoader):
                 if names_another and isinstance(value, yaml.ScalarNode) and value.value != "null":
                     value.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
+
+    def get_single_node(self) -> Any:
+        """The document, unless following its aliases would take long or never end."""
+        root = super().get_single_node()
+        pending, visited = [(root, 0)], 0
+        while pending:
+            node, depth = pending.pop()
+            visited += 1
+            if depth > MOST_DEPTH:
+                raise yaml.YAMLError(f"it refers to itself, or is over {MOST_DEPTH} levels deep.")
+            if visited + len(pending) > MOST_VALUES:
+                raise yaml.YAMLError(f"with its aliases it has over {MOST_VALUES:,} values.")
+            if isinstance(node, yaml.MappingNode):
+                pending += [(child, depth + 1) for pair in node.value for child in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                pending += [(child, depth + 1) for child in node.value]
+        return root
+
+
+def _load(text: str | bytes) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except RecursionError:
+        raise yaml.YAMLError(f"it is over {MOST_DEPTH} levels deep.") from None
+    except (ValueError, LookupError, AttributeError) as error:  # Such as the date 2024-13-01.
+        raise yaml.YAMLError(f"a value cannot be read ({error}). Put it in quotes.") from None
 
 
 _Loader.add_implicit_resolver(
@@ -83,8 +113,13 @@ def find_file(source: str | os.PathLike[str], folder: str = "", near: Path = Pat
 
 def parse_yaml(content: bytes, name: object) -> Settings:
     """The mapping in a YAML file, whose `format_version`, if any, must be one we can read."""
+    if len(content) > MOST_BYTES:
+        raise InputError(
+            f"{name} is larger than 1 MB, so it is not a config. To train on a file of text, name "
+            "a preset and set data.train=FILE."
+        )
     try:
-        values = yaml.load(content, _Loader)
+        values = _load(content)
     except yaml.YAMLError as error:
         detail = str(error).replace('in "<byte string>", ', "at ")
         raise InputError(f"{name} is not valid YAML in UTF-8: {detail}") from None
@@ -92,6 +127,17 @@ def parse_yaml(content: bytes, name: object) -> Settings:
         raise InputError(f"{name} should hold `key: value` lines, as the presets do.")
     check_format(values.pop("format_version", FORMAT_VERSION), name)
     return values
+
+
+def check_whole(settings: Settings, name: object) -> None:
+    """Raises if a run's own config.yaml, which lists every setting, has lost its end."""
+    sections = [settings.get(section) for section in _STORED_SECTIONS]
+    if not all(isinstance(section, dict) for section in sections) or not isinstance(
+        settings["runtime"].get("remat"), bool
+    ):
+        raise InputError(
+            f"{name} is cut short, so some of the run's settings are lost. Restore it."
+        )
 
 
 def check_format(version: Any, name: object) -> None:
@@ -115,7 +161,11 @@ def read_settings(
         path = find_file(source, near=near).resolve()
         if path in _seen:
             raise InputError(f"{path} is its own base. Remove one `base:` line.")
-        values, near, _seen = parse_yaml(path.read_bytes(), path), path.parent, (*_seen, path)
+        with path.open("rb") as file:
+            values = parse_yaml(file.read(MOST_BYTES + 1), path)
+        if path.name == "config.yaml" and path.with_name("run.json").exists():
+            check_whole(values, path)
+        near, _seen = path.parent, (*_seen, path)
     if "variants" in values:
         raise InputError("This is a study, not a run. Use `jaxformer ablate` for it.")
     if not isinstance(values.get("base", ""), str | os.PathLike | Mapping | RunConfig):
@@ -145,13 +195,14 @@ def parse_overrides(overrides: Overrides) -> Settings:
 
 
 def _parse_value(key: str, text: str) -> Any:
-    is_path = key in [f"data.{split}" for split in _SPLITS] and not text.startswith("[")
+    listed = text.startswith("[") and text.rstrip().endswith("]") and not os.path.exists(text)
+    is_path = key in [f"data.{split}" for split in _SPLITS] and not listed
     if (key in _TEXT_KEYS or is_path or key.endswith(".against")) and text != "null":
         return text
-    if key.startswith("data.") and text.startswith("[") and not re.search("[\"']", text):
-        return [part.strip() for part in text.strip("[]").split(",")]  # Globs are not YAML.
+    if key.startswith("data.") and listed and not re.search("[\"']", text):
+        return [part.strip() for part in text.strip()[1:-1].split(",")]  # Globs are not YAML.
     try:
-        return yaml.load(text, _Loader)
+        return _load(text)
     except yaml.YAMLError:
         return text
 
@@ -160,6 +211,10 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Settings:
     """{"a": {"b": 1}} as {"a.b": 1}."""
     flat: Settings = {}
     for name, value in values.items():
+        if f"{prefix}{name}".count(".") > MOST_DEPTH:
+            raise InputError(
+                f"The settings refer to themselves, or are over {MOST_DEPTH} levels deep."
+            )
         if dataclasses.is_dataclass(value):
             value = to_dict(value)
         if isinstance(value, Mapping):
@@ -217,8 +272,7 @@ def beside(changes: Settings, folder: Path) -> Settings:
             return value
         if is_bucket(folder):
             return address if mirror.exists(address := _join(folder, value)) else value
-        found = (folder / value).exists() or any(folder.glob(value))
-        return str(folder / value) if found else value
+        return str(folder / value) if globs.expand(folder / value) else value
 
     keys = {"init_from", "data.tokenizer", *(f"data.{split}" for split in _SPLITS)}
     return {key: locate(value) if key in keys else value for key, value in changes.items()}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from jaxformer.config import registry
 from jaxformer.config.layers import layer_configs
+from jaxformer.config.limits import check_limits
 from jaxformer.config.schema import (
     Count,
     Fraction,
@@ -149,6 +150,7 @@ class ModelConfig:
     options: OptionsLike = dataclasses.field(default_factory=Options)
 
     def __post_init__(self) -> None:
+        check_limits(self, "model.")
         for kind in registry.MODEL_KINDS:
             registry.check_name(kind, getattr(self, kind))
         for key, heads in (("heads", self.heads), ("decoder_heads", self.decoder_heads)):

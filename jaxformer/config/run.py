@@ -5,6 +5,7 @@ from typing import Literal
 
 from jaxformer.config import registry
 from jaxformer.config.data import DataConfig
+from jaxformer.config.limits import MOST_BATCH_TOKENS, check_limits
 from jaxformer.config.model import ModelConfig, OptionsLike
 from jaxformer.config.schema import (
     Count,
@@ -117,7 +118,13 @@ class RunConfig:
     runtime: RuntimeConfig = dataclasses.field(default_factory=RuntimeConfig)
 
     def __post_init__(self) -> None:
+        check_limits(self)
         train, model = self.train, self.model
+        if not train.batch_tokens and train.batch_size * self.length > MOST_BATCH_TOKENS:
+            raise InputError(
+                f"train.batch_size ({train.batch_size:,}) rows of {self.length:,} tokens are more "
+                f"than the limit of {MOST_BATCH_TOKENS:,} tokens in a batch. Lower one of them."
+            )
         if self.length > model.max_len and model.position == "learned":
             raise InputError(
                 f"data.max_len ({self.length}) is beyond the {model.max_len} learned positions. "

@@ -12,15 +12,12 @@ import filelock
 import numpy as np
 
 from jaxformer.errors import RunError
+from jaxformer.paths import cache_dir as cache_dir
+from jaxformer.paths import shared_cache
 
 # Raise this when the same files and settings would give another entry.
 _VERSION = 1
-_MANIFEST = "manifest.json"
-
-
-def cache_dir() -> Path:
-    """Where prepared data is kept: $JAXFORMER_CACHE, or else ~/.cache/jaxformer."""
-    return Path(os.environ.get("JAXFORMER_CACHE") or "~/.cache/jaxformer").expanduser().absolute()
+_MANIFEST = shared_cache.MANIFEST
 
 
 def digest(*values: Any) -> str:
@@ -42,12 +39,15 @@ def entry(kind: str, key: Any, build: Callable[[Path], Any]) -> tuple[Path, Any]
         try:
             (cache_dir() / "locks").mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(cache_dir() / "locks" / folder.name):
-                manifest = _manifest(folder) or _build(folder, build)
+                manifest = _manifest(folder) or _build(
+                    folder, shared_cache.fetch_or(folder.name, build)
+                )
         except OSError as error:
             raise RunError(
                 f"The data could not be prepared in {cache_dir()}: {error.strerror or error}. "
                 "Free some space, or set JAXFORMER_CACHE to another folder."
             ) from None
+    shared_cache.publish(folder)
     return folder, manifest["value"]
 
 

@@ -1,6 +1,7 @@
 """Prepares a run's data: reads it, splits it, trains the tokenizer and tokenises, each once."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,25 +11,57 @@ from jaxformer.data.data_files import SPLITS, read_splits
 from jaxformer.data.datasets import recall
 from jaxformer.data.formats import DOCUMENTS, FORMAT_OF_TASK, DataFormat, Split
 from jaxformer.data.overlap import find_overlap
+from jaxformer.data.readers.column_choice import Columns
+from jaxformer.data.readers.columns import USUAL_NAMES
 from jaxformer.data.splits import SplitText
-from jaxformer.data.tokenizers import vocabulary
+from jaxformer.data.tokenizers import tokenizer_files, vocabulary
 from jaxformer.data.tokenizers.tokenizer import Tokenizer
 from jaxformer.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Corpus:
-    """A run's tokenised splits. `hashes` depend on their text alone; `notes` are for the user."""
+    """A run's tokenised splits.
+
+    hashes: depend on each split's text alone.
+    notes: warnings for the user.
+    origins: in words, the files and columns that each split was read from.
+    columns: those of the first table, which any later file must follow.
+    """
 
     tokenizer: Tokenizer
     labels: tuple[str, ...] | None
     splits: dict[str, Split]
     hashes: dict[str, str]
     notes: list[str]
+    origins: dict[str, str] = dataclasses.field(default_factory=dict)
+    columns: Columns | None = None
+
+    def report(self) -> None:
+        """Logs what was read, and every warning."""
+        for name, origin in self.origins.items():
+            logger.info("%s: read from %s", name, origin)
+        for note in self.notes:
+            logger.warning("%s", note)
+
+    def check_fits(self, vocab_size: int) -> None:
+        """Raises if a split holds a token for which a table of `vocab_size` rows has no row."""
+        for name, split in self.splits.items() if self.tokenizer.vocab_size > vocab_size else ():
+            if (largest := split.largest_id()) >= vocab_size:
+                raise InputError(
+                    f"The {name} split holds the token {self.tokenizer.pieces([largest])[0]!r}, "
+                    f"whose id is {largest}, but the model has embeddings for only {vocab_size} "
+                    "tokens. Remove that token from the data, or resize the model's embeddings."
+                )
 
     def summary(self) -> dict[str, Any]:
         """What was prepared, as JSON values."""
-        splits = {n: split.summary() | {"hash": self.hashes[n]} for n, split in self.splits.items()}
+        splits = {
+            name: split.summary() | {"hash": self.hashes[name], "read_from": self.origins.get(name)}
+            for name, split in self.splits.items()
+        }
         return {
             "vocab_size": self.tokenizer.vocab_size,
             "labels": list(self.labels) if self.labels else None,
@@ -46,11 +79,12 @@ def prepare(
     tokenizer: Tokenizer | None = None,
     labels: Sequence[str] | None = None,
     splits: Sequence[str] = SPLITS,
+    columns: Columns | None = None,
 ) -> Corpus:
     """Those of `splits` that exist, in rows of at most `length` tokens.
 
-    The tokenizer and the labels come from the training split unless they are given. A task's
-    name stands for its format.
+    The tokenizer, the labels and the columns come from the training split unless they are given.
+    A task's name stands for its format.
     """
     data_format = FORMAT_OF_TASK[data_format] if isinstance(data_format, str) else data_format
     if config.prefix and not data_format.parallel:
@@ -63,7 +97,8 @@ def prepare(
         tokenizer = _load_tokenizer(config)
     labelled = "label" in data_format.roles
     needs_train = tokenizer is None or (labelled and labels is None)
-    texts, notes = read_splits(data_format, config, [*splits, "train"] if needs_train else splits)
+    read = read_splits(data_format, config, [*splits, "train"] if needs_train else splits, columns)
+    texts, notes = read.texts, read.notes
     if "train" in texts:
         found = data_format.labels(texts["train"], notes["train"])
         labels = found if labels is None else labels
@@ -80,8 +115,27 @@ def prepare(
         tuple(labels) if labels and labelled else None,
         made,
         {name: texts[name].hash for name in made},
-        [f"{name}: {note}" for name in texts for note in notes[name]],
+        _foreign_columns(data_format, config)
+        + [f"{name}: {note}" for name in texts for note in notes[name]],
+        {name: read.origins[name] for name in made},
+        read.columns,
     )
+
+
+def _foreign_columns(data_format: DataFormat, config: DataConfig) -> list[str]:
+    """A note on each column setting that belongs to another format."""
+    own = " and ".join(f"data.{role}_column" for role in data_format.roles)
+    return [
+        f"data.{role}_column has no effect, since this task reads only {own}."
+        for role in USUAL_NAMES
+        if role not in data_format.roles and getattr(config, f"{role}_column") is not None
+    ]
+
+
+def load_tokenizer(source: str, config: DataConfig) -> Tokenizer:
+    """A ready-made tokenizer, by the rules of the config's reader version."""
+    backend, keywords = tokenizer_files.read(source, by_class=config.reader_version > 1)
+    return Tokenizer.from_backend(backend, **keywords)
 
 
 def _load_tokenizer(config: DataConfig) -> Tokenizer:
@@ -93,7 +147,7 @@ def _load_tokenizer(config: DataConfig) -> Tokenizer:
     if config.tokenizer.lower().rstrip("s") in (*vocabulary.KINDS, "character"):
         raise InputError(f"data.tokenizer is {config.tokenizer!r}. Write char, byte or bpe.")
     try:
-        return Tokenizer.load(config.tokenizer)
+        return load_tokenizer(config.tokenizer, config)
     except InputError as error:
         raise InputError(f"data.tokenizer is not char, byte or bpe, and: {error}") from None
 

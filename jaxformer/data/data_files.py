@@ -5,73 +5,123 @@ import difflib
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from jaxformer.config import DataConfig
 from jaxformer.data.datasets import named
 from jaxformer.data.formats import DataFormat
-from jaxformer.data.readers import records
+from jaxformer.data.readers import file_types, folders
+from jaxformer.data.readers.column_choice import Columns
 from jaxformer.data.splits import SplitText
 from jaxformer.data.texts import Texts, read_texts
-from jaxformer.data.warnings import ReadWarnings, count
+from jaxformer.data.warnings import count, listing
 from jaxformer.errors import InputError
+from jaxformer.paths import cache_dir, mirror
 
 SPLITS = ("train", "valid", "test")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-    """Paths, or a named set's split. `held_out` takes only the validation share of it."""
+    """Paths, or the name of a data set. `split` picks one split of a data set or of a folder.
+
+    `held_out` takes only the validation share of it.
+    """
 
     patterns: tuple[str, ...] = ()
-    data_set: tuple[str, str] | None = None
+    data_set: str | None = None
+    split: str | None = None
     held_out: bool = dataclasses.field(default=False, compare=False)
 
 
+@dataclasses.dataclass
+class SplitsRead:
+    """For each split: its text, its warnings, and in words the files and columns that it is from.
+
+    `columns` are those of the first table.
+    """
+
+    texts: dict[str, SplitText]
+    notes: dict[str, list[str]]
+    origins: dict[str, str]
+    columns: Columns | None
+
+
 def read_splits(
-    data_format: DataFormat, config: DataConfig, wanted: Collection[str]
-) -> tuple[dict[str, SplitText], dict[str, list[str]]]:
-    """The text of each wanted split that exists, and the notes from reading it."""
+    data_format: DataFormat,
+    config: DataConfig,
+    wanted: Collection[str],
+    columns: Columns | None = None,
+) -> SplitsRead:
+    """Each wanted split that exists. Its tables follow `columns`, or else the first table read."""
+    config = _with_local_copies(config, wanted)
     sources = _sources(data_format, config)
     if "train" not in sources and ("train" in wanted or not sources.keys() & set(wanted)):
         raise InputError(
             f"data.{'train' if 'train' in wanted else next(iter(wanted))} is not set. Give a "
             f"file, folder or glob, or one of: {', '.join(_names(data_format))}."
         )
-    held_out = [source for source in sources.values() if source.held_out]
-    found: dict[str, SplitText] = {}
-    notes: dict[str, list[str]] = {}
-    read: dict[_Source, Texts] = {}
+    shared = [source for source in sources.values() if source.held_out]
+    found = SplitsRead({}, {}, {}, columns)
+    read: dict[_Source, tuple[Texts, str]] = {}
     for split, source in sources.items():
         if split not in wanted:
             continue
-        notes[split] = []
+        notes = found.notes[split] = []
         if source not in read:
-            read[source] = _read(data_format, source, config, f"data.{split}", notes[split])
-        texts = read[source]
+            key = "train" if source.held_out and config.valid is None else split
+            followed = found.columns if config.reader_version > 1 else columns
+            followed = None if source == sources.get("train") else followed
+            read[source] = _read(data_format, source, config, key, followed, notes)
+            if split == "train":
+                notes += _unused(data_format, sources, config)
+        texts, found.origins[split] = read[source]
+        found.columns = found.columns or texts.columns
         if source.held_out:
-            found[split] = data_format.hold_out(texts, config.valid_fraction, notes[split])[1]
-        elif split == "train" and source in held_out:
-            found[split] = data_format.hold_out(texts, config.valid_fraction, [])[0]
+            found.texts[split] = data_format.hold_out(texts, config.valid_fraction, notes)[1]
+            found.origins[split] = f"a share held out from {found.origins[split]}"
+        elif split == "train" and source in shared:
+            found.texts[split] = data_format.hold_out(texts, config.valid_fraction, [])[0]
         else:
-            found[split] = data_format.whole(texts)
-    return found, notes
+            found.texts[split] = data_format.whole(texts)
+    return found
+
+
+def _with_local_copies(config: DataConfig, wanted: Collection[str]) -> DataConfig:
+    """The config with each address in a bucket that is needed replaced by a copy of its files."""
+    needed = {*wanted, *("train" for split in wanted if getattr(config, split) is None)}
+    local: dict[str, Any] = {
+        split: mirror.local(value) if isinstance(value, str) else tuple(map(mirror.local, value))
+        for split in needed
+        if (value := getattr(config, split)) is not None
+    }
+    return dataclasses.replace(config, **local)
 
 
 def _sources(data_format: DataFormat, config: DataConfig) -> dict[str, _Source]:
     sources = {}
-    own = named.DATA_SETS.get(config.train) if isinstance(config.train, str) else None
+    own = _own_splits(data_format, config.train, config) if isinstance(config.train, str) else ()
     for split in SPLITS:
         value = getattr(config, split)
-        if value is None and own and split in own.splits:
+        if value is None and split in own:
             value = config.train
         if value is not None:
-            sources[split] = _source(data_format, split, value)
+            sources[split] = _source(data_format, split, value, config)
         elif split == "valid" and "train" in sources:
             sources[split] = dataclasses.replace(sources["train"], held_out=True)
     return sources
 
 
-def _source(data_format: DataFormat, split: str, value: str | tuple[str, str]) -> _Source:
+def _own_splits(data_format: DataFormat, value: str, config: DataConfig) -> Collection[str]:
+    """The splits that a named data set or a folder brings with it."""
+    if value in named.DATA_SETS:
+        return named.DATA_SETS[value].splits
+    return folders.folder_splits(value, not data_format.plain_text, config)
+
+
+def _source(
+    data_format: DataFormat, split: str, value: str | tuple[str, str], config: DataConfig
+) -> _Source:
     if not isinstance(value, str):
         if not data_format.parallel:
             raise InputError(
@@ -80,46 +130,140 @@ def _source(data_format: DataFormat, split: str, value: str | tuple[str, str]) -
             )
         return _Source(patterns=value)
     name, _, chosen = value.partition(":")
-    if name not in named.DATA_SETS:
-        return _Source(patterns=(value,))
-    data_set, chosen = named.DATA_SETS[name], chosen or split
-    if data_set.format.roles != data_format.roles:
-        raise InputError(
-            f"{name} is a data set for task={data_set.format.task}, and this is "
-            f"task={data_format.task}. Change the task, or choose from: "
-            f"{', '.join(_names(data_format))}."
-        )
-    if chosen in data_set.splits:
-        return _Source(data_set=(name, chosen))
+    if name in named.DATA_SETS:
+        source, chosen = _Source(data_set=name), chosen or split
+        theirs = named.DATA_SETS[name].format
+        if theirs.roles != data_format.roles:
+            raise InputError(
+                f"{name} is a data set for task={theirs.task}, and this is "
+                f"task={data_format.task}. Change the task, or choose from: "
+                f"{', '.join(_names(data_format))}."
+            )
+    else:
+        source, name, chosen = _Source(patterns=(value,)), value, split
+    own = _own_splits(data_format, name, config)
+    if not own or chosen in own:
+        return dataclasses.replace(source, split=chosen if own else None)
     if chosen == "valid":
-        return _Source(data_set=(name, "train"), held_out=True)
-    known = [f"{name}:{s}" for s in SPLITS if s in data_set.splits or s == "valid"]
-    raise InputError(
-        f"{name} has no {chosen} split. Set data.{split} to one of {', '.join(known)}."
-    )
+        return dataclasses.replace(source, split="train", held_out=True)
+    known = ", ".join(f"{name}:{s}" for s in SPLITS if s in own or s == "valid")
+    advice = f"one of {known}" if source.data_set else "one of its files"
+    raise InputError(f"{name} has no {chosen} split. Set data.{split} to {advice}.")
 
 
 def _read(
-    data_format: DataFormat, source: _Source, config: DataConfig, key: str, said: list[str]
-) -> Texts:
-    notes = ReadWarnings()
-    if source.data_set:  # The settings for users' own files are not about these.
-        groups, config = [named.fetch(*source.data_set)], DataConfig(documents=config.documents)
+    data_format: DataFormat,
+    source: _Source,
+    config: DataConfig,
+    split: str,
+    columns: Columns | None,
+    notes: list[str],
+) -> tuple[Texts, str]:
+    """The text of a source, and in words where it is from."""
+    if source.data_set and source.split:
+        if os.path.exists(name := source.data_set):
+            notes.append(f"{name} is the built-in data set. For your own, write ./{name}.")
+        groups = [named.fetch(name, source.split)]
+        # The settings for users' own files are not about these.
+        config, origin = DataConfig(documents=config.documents), f"{name}:{source.split}"
     else:
-        only_tables = not data_format.plain_text and len(source.patterns) == 1
-        sides = [records.find_files(pattern, only_tables, notes) for pattern in source.patterns]
-        for pattern, files in zip(source.patterns, sides, strict=True):
-            if not files:
-                raise InputError(_not_found(data_format, key, pattern))
-        if len(sides[0]) != len(sides[-1]):
-            raise InputError(
-                f"{key} names {count(len(sides[0]), 'source file')} but "
-                f"{count(len(sides[1]), 'target file')}. They are paired in order of name."
+        groups = _files(data_format, source, config, split, notes)
+        origin = listing((" with ".join(map(str, group)) for group in groups), len(groups))
+        origin = origin.replace(f"{cache_dir() / 'buckets'}/", "gs://")
+        origin = f"{count(len(groups), 'file')}, {origin}" if len(groups) > 1 else origin
+    try:
+        texts = read_texts(data_format.read, data_format.roles, groups, config, columns)
+    except InputError as error:
+        if not source.patterns or getattr(config, split) is not None:
+            raise
+        raise InputError(
+            f"{error} This is the {split} split of the folder {source.patterns[0]}. To do without "
+            "it, set data.train to the training files alone."
+        ) from None
+    notes += texts.notes
+    return texts, origin + f" ({texts.column_summary})" * bool(texts.column_summary)
+
+
+def _files(
+    data_format: DataFormat, source: _Source, config: DataConfig, split: str, notes: list[str]
+) -> list[tuple[Path, ...]]:
+    """The files of a source, each with its parallel file if it has one."""
+    as_table = not data_format.plain_text and len(source.patterns) == 1
+    sides = []
+    for pattern in source.patterns:
+        # What a data set's folder leaves out is said once, with its training split.
+        said = notes if source.split in (None, "train") else []
+        files = folders.find_files(pattern, as_table, config, said)
+        if source.split:
+            files = folders.folder_splits(pattern, as_table, config)[source.split]
+        if not files:
+            raise InputError(_not_found(data_format, f"data.{split}", pattern))
+        for file in files:
+            file_types.check_suffix(file, config, as_table)
+            folders.check_readable(file)
+        if split == "train" and not source.split and len(files) > 1:
+            notes += _evaluation_files(files)
+        sides.append(files)
+    if len(sides[0]) != len(sides[-1]):
+        raise InputError(
+            f"data.{split} names {count(len(sides[0]), 'source file')} but "
+            f"{count(len(sides[1]), 'target file')}. They are paired in order of name."
+        )
+    if data_format.parallel and as_table and config.reader_version > 1:
+        _refuse_parallel_files(sides[0], split, config)
+    return list(zip(*sides, strict=True))
+
+
+def _evaluation_files(files: list[Path]) -> list[str]:
+    """A note on the training files whose names say that they are meant for evaluation."""
+    root = Path(os.path.commonpath(files))
+    meant = [f.relative_to(root) for f in files if folders.split_of(f, root) in ("valid", "test")]
+    if not meant:
+        return []
+    return [
+        f"the training data includes {listing(meant, len(meant))}, named like a validation or "
+        "test split. To hold such files out, give each split its own file or glob."
+    ]
+
+
+def _refuse_parallel_files(files: list[Path], split: str, config: DataConfig) -> None:
+    """Commas would otherwise cut each sentence of train.en into a source and a target."""
+    endings = dict.fromkeys(file_types.suffix(file, config)[1:] for file in files)
+    if len(endings) == 2 and all(len(ending) == 2 for ending in endings):
+        other = next(f for f in files if f.suffixes != files[0].suffixes)
+        raise InputError(
+            f"data.{split} holds files in the two languages {' and '.join(endings)}, and does not "
+            f'say which is the source. Give the source first: "data.{split}=[{files[0]},{other}]".'
+        )
+
+
+def _unused(data_format: DataFormat, sources: dict[str, _Source], config: DataConfig) -> list[str]:
+    """Notes on the files of a data set's folder, and the settings, that no split uses."""
+    train, default, notes = sources["train"], DataConfig(), []
+    if train.patterns and train.split:
+        (pattern,), as_table = train.patterns, not data_format.plain_text
+        own = folders.folder_splits(pattern, as_table, config)
+        used = {
+            file.resolve()
+            for source in sources.values()
+            for other in source.patterns
+            for file in (
+                own[source.split]
+                if source.split and other == pattern
+                else folders.find_files(other, as_table, config, [])
             )
-        groups = list(zip(*sides, strict=True))
-    texts = read_texts(data_format.read, data_format.roles, groups, config)
-    said += notes.sentences() + texts.notes
-    return texts
+        }
+        files = folders.find_files(pattern, as_table, config, [])
+        unused = [file for file in files if file.resolve() not in used]
+        notes += folders.left_out(unused, Path(pattern).expanduser(), "as being in no split used")
+    keys = ["encoding", "delimiter", "header", *(f"{role}_column" for role in data_format.roles)]
+    if all(source.data_set for source in sources.values()):
+        given = [key for key in keys if getattr(config, key) is not None]
+        notes += [f"data.{key} has no effect on a built-in data set." for key in given]
+    held_out = any(source.held_out for source in sources.values())
+    if config.valid_fraction != default.valid_fraction and not held_out:
+        notes.append("data.valid_fraction has no effect, since there is a validation split.")
+    return notes
 
 
 def _names(data_format: DataFormat) -> list[str]:
@@ -127,17 +271,17 @@ def _names(data_format: DataFormat) -> list[str]:
 
 
 def _not_found(data_format: DataFormat, key: str, pattern: str) -> str:
-    path = Path(pattern)
+    path, known = Path(pattern), _names(data_format)
     if pattern and os.path.isdir(path):
-        return f"The folder {pattern} in {key} is empty. Check the path."
+        return f"The folder {pattern} in {key} is empty, or all its files are hidden."
     if "://" in pattern:
-        return f"{key} is an address, {pattern}. Download the file and give its path."
+        return (
+            f"{key} is an address, {pattern}. Download the file and give its path, or put it in a "
+            "gs:// bucket."
+        )
     beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-    known = [*_names(data_format), *(str(path.parent / name) for name in beside)]
-    nearest = difflib.get_close_matches(pattern, known, n=1, cutoff=0.8)
-    hint = (
-        f"Did you mean {nearest[0]!r}?"
-        if nearest
-        else f"Named sets: {', '.join(_names(data_format))}."
-    )
+    near = [*known, *(str(path.parent / name) for name in beside)]
+    nearest = difflib.get_close_matches(pattern, near, n=1, cutoff=0.8)
+    hint = f"The built-in data sets are {', '.join(known)}."
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else hint
     return f"No file matches {pattern!r} in {key}, looking from {Path.cwd()}. {hint}"

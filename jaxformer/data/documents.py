@@ -31,9 +31,10 @@ class Documents:
         characters, bytes: The size of the text that those stand for. An end token counts as one.
     """
 
-    def __init__(self, span: Span, tokenizer: Tokenizer, length: int) -> None:
-        key = [span.hash, tokenizer.fingerprint]
-        folder, facts = cache.entry("tokens", key, lambda out: _tokenise(span, tokenizer, out))
+    def __init__(self, span: Span, tokenizer: Tokenizer, length: int, reader_version: int) -> None:
+        once = reader_version > 1
+        key = [span.hash, tokenizer.fingerprint, once]
+        folder, facts = cache.entry("tokens", key, lambda f: _tokenise(span, tokenizer, once, f))
         self.ids = cache.mapped(folder / "ids", facts["dtype"])
         self._starts = cache.mapped(folder / "starts", "<i8")
         self._packed, self._length, self._pad = span.texts.records > 1, length, tokenizer.pad_id
@@ -43,6 +44,10 @@ class Documents:
         self.characters: int = facts["characters"]
         self.bytes: int = facts["bytes"]
         self.notes: list[str] = facts["notes"]
+
+    def largest_id(self) -> int:
+        """The largest token id in any batch, apart from padding."""
+        return int(self.ids.max(initial=0))
 
     def summary(self) -> dict[str, int]:
         """The split's sizes."""
@@ -90,7 +95,8 @@ class Documents:
         return batch | {"weights": scored.astype(np.float32)}
 
 
-def _tokenise(span: Span, tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
+def _tokenise(span: Span, tokenizer: Tokenizer, once: bool, folder: Path) -> dict[str, Any]:
+    """Writes the ids. With `once`, special tokens that a document spells out are not added."""
     if span.stop - span.start > LARGE:
         logger.info("Tokenising %d MB; later runs reuse the result", (span.stop - span.start) >> 20)
     encoder = BulkEncoder(tokenizer)
@@ -98,6 +104,7 @@ def _tokenise(span: Span, tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
     ends_in_eos = span.texts.records > 1 and tokenizer.eos_id is not None
     closing = np.array([tokenizer.eos_id] if ends_in_eos else [], encoder.dtype)
     firsts: collections.Counter[int] = collections.Counter()
+    spelled: collections.Counter[int] = collections.Counter()
     characters = octets = written = 0
 
     def measured() -> Iterator[tuple[str, bool]]:
@@ -108,18 +115,29 @@ def _tokenise(span: Span, tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
             yield text, ends
 
     with (folder / "ids").open("wb") as out, (folder / "starts").open("wb") as starts:
-        inside, closed = False, 0
+        inside, closed, last = False, 0, None
         for ids, ends in encoder.documents(measured()):
             if len(ids) and not inside:
+                if once and len(opening) and np.array_equal(ids[: len(opening)], opening):
+                    ids = ids[len(opening) :]
+                    spelled.update(opening.tolist())
                 starts.write(struct.pack("<q", written // encoder.dtype.itemsize))
                 written += out.write(opening.data)
-                firsts[int(ids[0])] += not len(opening)
-                inside = True
+                if not len(opening):
+                    firsts[int(ids[0])] += 1
+                inside, last = True, None
             written += out.write(ids.data)
+            last = int(ids[-1]) if len(ids) else last
             if ends and inside:
-                written += out.write(closing.data)
+                if once and ends_in_eos and last is not None and last == tokenizer.eos_id:
+                    spelled[last] += 1
+                else:
+                    written += out.write(closing.data)
                 inside, closed = False, closed + len(closing)
     size = np.array([characters, octets]) + closed
+    for token, times in spelled.items():  # They count as they would if they had been added.
+        name = tokenizer.backend.id_to_token(token) or ""
+        size -= np.multiply(times, (len(name), len(name.encode())))
     for token, times in firsts.items():  # Nothing predicts a document's first token.
         size -= np.multiply(times, _size(tokenizer, token))
     return {

@@ -17,7 +17,7 @@ from jaxformer.data.batches import Batch, Rows, TrainBatches
 from jaxformer.data.splits import Selection
 from jaxformer.data.texts import LARGE
 from jaxformer.data.tokenizers.bulk_encode import BulkEncoder
-from jaxformer.data.tokenizers.tokenizer import Tokenizer
+from jaxformer.data.tokenizers.tokenizer import Tokenizer, without_ends
 from jaxformer.data.warnings import count, listing
 from jaxformer.errors import InputError
 
@@ -55,19 +55,34 @@ class Examples:
     """What labelled texts and pairs share."""
 
     def __init__(
-        self, text: Selection, tokenizer: Tokenizer, length: int, prefixes: Sequence[str]
+        self,
+        text: Selection,
+        tokenizer: Tokenizer,
+        length: int,
+        prefixes: Sequence[str],
+        reader_version: int,
     ) -> None:
-        key = [text.hash, tokenizer.fingerprint, prefixes]
-        folder, facts = cache.entry("rows", key, lambda f: _tokenise(text, tokenizer, prefixes, f))
         opening, closing = tokenizer.template
         # A decoder must learn to stop, whether or not the template ends a text.
-        ending = closing if closing[-1:] == [tokenizer.eos_id] else [*closing, tokenizer.eos_id]
+        ending: Any = (
+            closing if closing[-1:] == [tokenizer.eos_id] else [*closing, tokenizer.eos_id]
+        )
+        ends = [(opening, closing), (opening, ending)][: len(prefixes)]
+        # Special tokens that a text spells out are dropped, since every batch adds them.
+        dropped = ends if reader_version > 1 else [([], [])] * len(ends)
+        folder, facts = cache.entry(
+            "rows",
+            [text.hash, tokenizer.fingerprint, prefixes, dropped],
+            lambda out: _tokenise(text, tokenizer, prefixes, dropped, out),
+        )
+        started = opening[:1] == [tokenizer.start_id] and not tokenizer.forced_ids
+        if started and reader_version > 1:  # The decoder's first input is that token already.
+            ends = [ends[0], *((opening[1:], ending) for _ in ends[1:])]
         self._columns = [
             _Column(
                 cache.mapped(folder / f"{c}.ids", facts["dtype"]),
                 cache.mapped(folder / f"{c}.bounds", "<i8"),
-                opening,
-                ending if c else closing,  # type: ignore[arg-type]
+                *ends[c],
             )
             for c in range(len(prefixes))
         ]
@@ -91,6 +106,10 @@ class Examples:
     def tokens(self) -> int:
         """How many tokens they hold after cutting, on both sides of a pair."""
         return int(self._cut_lengths().sum())
+
+    def largest_id(self) -> int:
+        """The largest token id in any batch, apart from padding."""
+        return max(max([int(c.ids.max(initial=0)), *c.opening, *c.closing]) for c in self._columns)
 
     def summary(self) -> dict[str, int]:
         """The split's sizes."""
@@ -160,9 +179,14 @@ class Labelled(Examples):
     """Batches hold `inputs` and `mask` [rows, length], and `labels` and `weights` [rows]."""
 
     def __init__(
-        self, text: Selection, tokenizer: Tokenizer, length: int, labels: Sequence[str]
+        self,
+        text: Selection,
+        tokenizer: Tokenizer,
+        length: int,
+        labels: Sequence[str],
+        reader_version: int,
     ) -> None:
-        super().__init__(text, tokenizer, length, [""])
+        super().__init__(text, tokenizer, length, [""], reader_version)
         self._note_too_long("cut", "text")
         names, ids = self.label_names(), {label: i for i, label in enumerate(labels)}
         self._labels = np.array([ids.get(name, -1) for name in names], np.int32)
@@ -193,14 +217,20 @@ class Pairs(Examples):
     """Batches hold `source` and `source_mask`, and `inputs`, `targets` and `weights`."""
 
     def __init__(
-        self, text: Selection, tokenizer: Tokenizer, length: int, prefix: str, training: bool
+        self,
+        text: Selection,
+        tokenizer: Tokenizer,
+        length: int,
+        prefix: str,
+        training: bool,
+        reader_version: int,
     ) -> None:
         if tokenizer.eos_id is None:
             raise InputError(
                 "This tokenizer has no end token, so a translator could never stop. Name one as "
                 "eos_token in its tokenizer_config.json, or use data.tokenizer=bpe."
             )
-        super().__init__(text, tokenizer, length, [prefix, ""])
+        super().__init__(text, tokenizer, length, [prefix, ""], reader_version)
         self._note_too_long("skipped" if training else "cut", "pair")
         if training:  # The two halves of a cut pair no longer translate each other.
             self._kept = np.delete(self._kept, self._too_long)
@@ -233,7 +263,11 @@ class Pairs(Examples):
 
 
 def _tokenise(
-    text: Selection, tokenizer: Tokenizer, prefixes: Sequence[str], folder: Path
+    text: Selection,
+    tokenizer: Tokenizer,
+    prefixes: Sequence[str],
+    dropped: Sequence[tuple[list[int], list[int]]],
+    folder: Path,
 ) -> dict[str, Any]:
     if text.texts.characters * len(text.indices) > LARGE * text.texts.records:
         logger.info("Tokenising %s; later runs reuse the result", count(len(text.indices), "row"))
@@ -242,9 +276,11 @@ def _tokenise(
         with contextlib.ExitStack() as stack:
             out = stack.enter_context((folder / f"{c}.ids").open("wb"))
             bounds = stack.enter_context((folder / f"{c}.bounds").open("wb"))
-            written = 0
+            written, opens = 0, True
             bounds.write(struct.pack("<q", written))
             for ids, ends in encoder.documents((prefix + row, True) for row in text.column(c)):
+                opening, closing = dropped[c]
+                ids, opens = without_ends(ids, opening * opens, closing * ends), ends
                 written += out.write(ids.data) // ids.itemsize
                 if ends:
                     bounds.write(struct.pack("<q", written))

@@ -18,6 +18,7 @@ from jaxformer.data.datasets.recall import Recall
 from jaxformer.data.documents import Documents
 from jaxformer.data.examples import Labelled, Pairs
 from jaxformer.data.readers import records, tables
+from jaxformer.data.readers.column_choice import ColumnChoice
 from jaxformer.data.splits import Selection, Span, SplitText
 from jaxformer.data.texts import Record, Texts
 from jaxformer.data.tokenizers.tokenizer import Tokenizer
@@ -43,10 +44,14 @@ class DataFormat(abc.ABC):
     parallel: ClassVar[bool] = False
 
     def read(
-        self, files: tuple[Path, ...], config: DataConfig, warnings: ReadWarnings
+        self,
+        files: tuple[Path, ...],
+        config: DataConfig,
+        choice: ColumnChoice,
+        warnings: ReadWarnings,
     ) -> Iterator[Record]:
         """The records of one file, or of two parallel files."""
-        return tables.read_table(files[0], self.roles, config, warnings)
+        return tables.read_table(files[0], config, choice, warnings)
 
     def whole(self, texts: Texts) -> SplitText:
         """All of `texts` as one split."""
@@ -85,9 +90,13 @@ class DocumentFormat(DataFormat):
     task, roles, plain_text = "lm", ("text",), True
 
     def read(
-        self, files: tuple[Path, ...], config: DataConfig, warnings: ReadWarnings
+        self,
+        files: tuple[Path, ...],
+        config: DataConfig,
+        choice: ColumnChoice,
+        warnings: ReadWarnings,
     ) -> Iterator[Record]:
-        for text, opens in records.read_documents(files[0], config, warnings):
+        for text, opens in records.read_documents(files[0], config, choice, warnings):
             yield 0 if opens else None, [text]
 
     def whole(self, texts: Texts) -> Span:
@@ -110,7 +119,7 @@ class DocumentFormat(DataFormat):
         labels: Sequence[str],
     ) -> Documents:
         assert isinstance(text, Span)
-        split = Documents(text, tokenizer, length)
+        split = Documents(text, tokenizer, length, config.reader_version)
         if name == "train" and split.tokens <= length:
             raise InputError(
                 f"The training text is too short: it has {count(split.tokens, 'token')}, and one "
@@ -174,7 +183,7 @@ class LabelledTextFormat(DataFormat):
                 f"The training data has labels that this model lacks: {listing(new, len(new))}. "
                 "Start a new run for the changed data."
             )
-        return Labelled(text, tokenizer, length, labels)
+        return Labelled(text, tokenizer, length, labels, config.reader_version)
 
 
 class PairFormat(DataFormat):
@@ -183,11 +192,16 @@ class PairFormat(DataFormat):
     task, roles, parallel = "translation", ("source", "target"), True
 
     def read(
-        self, files: tuple[Path, ...], config: DataConfig, warnings: ReadWarnings
+        self,
+        files: tuple[Path, ...],
+        config: DataConfig,
+        choice: ColumnChoice,
+        warnings: ReadWarnings,
     ) -> Iterator[Record]:
         if len(files) == 2:
+            choice.note_parallel(*files)
             return records.read_parallel(files[0], files[1], config, warnings)
-        return super().read(files, config, warnings)
+        return super().read(files, config, choice, warnings)
 
     def hold_out(
         self, texts: Texts, fraction: float, notes: list[str]
@@ -214,7 +228,8 @@ class PairFormat(DataFormat):
         labels: Sequence[str],
     ) -> Pairs:
         assert isinstance(text, Selection)
-        return Pairs(text, tokenizer, length, config.prefix, training=name == "train")
+        training = name == "train"
+        return Pairs(text, tokenizer, length, config.prefix, training, config.reader_version)
 
 
 DOCUMENTS, LABELLED_TEXTS, PAIRS = DocumentFormat(), LabelledTextFormat(), PairFormat()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.errors import InputError
+from jaxformer.paths import is_bucket, mirror
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -15,6 +16,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 def resolve(name_or_folder: str | os.PathLike[str], patterns: Iterable[str]) -> Path:
     """A local folder as it is, or a hub repository's files that match `patterns`, fetched once."""
     name = os.fspath(name_or_folder)
+    if is_bucket(name):
+        return mirror.local_folder(name, patterns)
     path = Path(name).expanduser()
     if path.is_dir():
         return path

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import logging
+import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data import cache
+from jaxformer.data.readers.column_choice import ColumnChoice, Columns
 from jaxformer.data.readers.lines import BLOCK
 from jaxformer.data.warnings import SHOWN, ReadWarnings, count, listing, places
 from jaxformer.errors import InputError
@@ -20,10 +22,15 @@ from jaxformer.errors import InputError
 # The line on which a record starts, and its text in each column. A long document comes in
 # pieces, and the line is None for all but the first.
 Record = tuple[int | None, Sequence[str]]
-Reader = Callable[[tuple[Path, ...], DataConfig, ReadWarnings], Iterator[Record]]
+Reader = Callable[[tuple[Path, ...], DataConfig, ColumnChoice, ReadWarnings], Iterator[Record]]
 
 # Work on more bytes than this is slow enough to announce.
 LARGE = 20 << 20
+_ONLY_FOR = {
+    "delimiter": "CSV and TSV files",
+    "header": "CSV and TSV files",
+    "documents": "a language model's plain text",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +45,8 @@ class Texts:
     characters: int  # In the first column, without those LFs.
     files: list[str]
     notes: list[str]
+    columns: Columns | None  # Those that later files follow.
+    column_summary: str
 
     def bounds(self, column: int = 0) -> np.ndarray:
         """[records + 1]: the byte at which each record starts, and the size of the file."""
@@ -74,20 +83,29 @@ class Texts:
 
 
 def read_texts(
-    read: Reader, roles: Sequence[str], groups: list[tuple[Path, ...]], config: DataConfig
+    read: Reader,
+    roles: Sequence[str],
+    groups: list[tuple[Path, ...]],
+    config: DataConfig,
+    columns: Columns | None = None,
 ) -> Texts:
-    """Reads files, or pairs of parallel files, unless the cache has their content already."""
+    """Reads files, or pairs of parallel files, unless the cache has their content already.
+
+    Tables follow `columns` if those are given, and otherwise the first table.
+    """
     paths = [path for group in groups for path in group]
     stamps = _stamps(paths)
-    settings = ["encoding", "documents", "delimiter", "header"]
+    settings = ["reader_version", "encoding", "documents", "delimiter", "header"]
     settings += [f"{role}_column" for role in roles]
-    contents = [[(path.name, cache.file_digest(path)) for path in group] for group in groups]
+    contents = [
+        [(_name(path, group), cache.file_digest(path)) for path in group] for group in groups
+    ]
 
     def build(folder: Path) -> dict[str, Any]:
         if (size := sum(size for size, _ in stamps)) > LARGE:
             logger.info("Reading %s of %d MB", count(len(paths), "file"), size >> 20)
-        warnings = ReadWarnings()
-        facts = _write(folder, len(roles), (read(group, config, warnings) for group in groups))
+        warnings, choice = ReadWarnings(), ColumnChoice(roles, config, columns)
+        facts = _write(folder, len(roles), (read(g, config, choice, warnings) for g in groups))
         if stamps != _stamps(paths):
             raise InputError(f"{paths[0]} changed while it was read. Run again when it is whole.")
         name = listing(paths, len(paths))
@@ -95,12 +113,28 @@ def read_texts(
             raise InputError(f"Most of {name} is unusable: {' '.join(warnings.sentences())}")
         if not facts["records"]:
             raise InputError(f"{name} is empty: it has no text to use. Check the path.")
-        return facts | {"files": [group[0].name for group in groups], "notes": warnings.sentences()}
+        idle = [
+            f"data.{key} has no effect, since it is only for {kind}."
+            for key, kind in _ONLY_FOR.items()
+            if key not in warnings.settings_used
+            and getattr(config, key) != getattr(DataConfig(), key)
+        ]
+        return facts | {
+            "files": [group[0].name for group in groups],
+            "notes": warnings.sentences() + choice.notes() + idle,
+            "columns": choice.first,
+            "column_summary": choice.summary(),
+        }
 
     folder, facts = cache.entry(
-        "text", [roles, contents, [getattr(config, s) for s in settings]], build
+        "text", [roles, contents, columns, [getattr(config, s) for s in settings]], build
     )
     return Texts(folder, **facts)
+
+
+def _name(path: Path, group: tuple[Path, ...]) -> str:
+    """As much of a path as can bear on how it is read: en/a.txt and de/a.txt name languages."""
+    return os.path.relpath(path, os.path.commonpath([p.absolute().parent for p in group]))
 
 
 def _stamps(paths: list[Path]) -> list[tuple[int, int]]:

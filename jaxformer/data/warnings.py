@@ -33,6 +33,9 @@ class ReadWarnings:
     def __init__(self) -> None:
         self.remarks: list[str] = []
         self.empty_files: list[str] = []
+        self.json_as_text: list[str] = []
+        # Of the settings that apply to only some kinds of file, those that applied to one.
+        self.settings_used: set[str] = set()
         self._skipped: Counter[str] = Counter()
         self._places: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
 
@@ -51,8 +54,13 @@ class ReadWarnings:
         """One sentence for each remark and each reason to skip."""
         files = len(self.empty_files)
         empty = f"skipped {count(files, 'empty file')} ({listing(self.empty_files, files)})."
+        as_text = (
+            f"read {listing(self.json_as_text, len(self.json_as_text))} as plain text, although it "
+            "looks like JSON Lines. To read one field, set data.text_column."
+        )
         return (
             self.remarks
+            + [as_text] * bool(self.json_as_text)
             + [empty] * (files > 0)
             + [
                 f"skipped {count(n, 'row')} {reason} ({places(self._places[reason], n)})."

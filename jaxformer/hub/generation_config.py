@@ -65,12 +65,13 @@ def read_generation_config(source: Source, encoder_decoder: bool) -> GenerationC
         unsupported["do_sample"] = True
     elif given.get("do_sample"):
         settings |= {key: given.get(key, default) for key, default in _SAMPLING.items()}
-    # These two count the tokens that a decoder starts from: one start token, or a whole prompt.
+    # These two count the tokens that a decoder starts from: its start tokens, or a whole prompt.
+    started = 1 + ("forced_bos_token_id" in given)
     for theirs, ours in (("min_length", "min_new_tokens"), ("max_length", "max_new_tokens")):
         length = given.get(theirs)
-        if isinstance(length, int) and length > 1 and ours not in given:
+        if isinstance(length, int) and length > started and ours not in given:
             if encoder_decoder:
-                settings[ours] = length - 1
+                settings[ours] = length - started
             elif theirs == "min_length":
                 unsupported[theirs] = length
     return GenerationConfig(settings, unsupported)

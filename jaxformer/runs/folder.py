@@ -7,8 +7,10 @@ from typing import Any
 import yaml
 
 from jaxformer.config import FORMAT_VERSION, RunConfig, Settings, to_dict
-from jaxformer.config.files import check_format, flatten, parse_yaml
+from jaxformer.config.files import check_format, check_whole, flatten, parse_yaml
 from jaxformer.data import Tokenizer
+from jaxformer.data.readers.column_choice import Columns
+from jaxformer.errors import InputError
 from jaxformer.runs import files
 
 # Settings that may change when a run resumes. The data's hashes stand for its paths.
@@ -22,6 +24,7 @@ _FREE_KEYS = (
     "data.test",
     "data.tokenizer",
     "data.encoding",
+    "data.reader_version",
     "train.steps",
     "train.micro_batches",
     "train.max_skipped",
@@ -44,12 +47,14 @@ class Manifest:
     trained: False for a model that `jaxformer.save` wrote.
     hashes: of each split, the tokenizer, each registered variant and the initial weights.
     replanned: for each time `train.steps` was changed, the step reached and the old plan.
+    columns: those of the first table in the data, which files given later must follow.
     """
 
     trained: bool
     labels: list[str] | None
     hashes: dict[str, str]
     replanned: list[dict[str, int]] = dataclasses.field(default_factory=list)
+    columns: Columns | None = None
 
 
 def chosen(config: RunConfig) -> Settings:
@@ -90,13 +95,21 @@ class RunFolder:
 
     def settings(self) -> Settings:
         """The resolved config, as plain data."""
-        return parse_yaml((self.path / "config.yaml").read_bytes(), self.path / "config.yaml")
+        path = self.path / "config.yaml"
+        settings = parse_yaml(path.read_bytes(), path)
+        check_whole(settings, path)
+        if settings["data"].get("train"):  # The first release did not write this key.
+            settings["data"].setdefault("reader_version", 1)
+        return settings
 
     def manifest(self) -> Manifest:
         """The contents of run.json."""
         values = files.read_json(self.path / "run.json")
-        check_format(values.pop("format_version"), self.path / "run.json")
-        return Manifest(**values)
+        try:
+            check_format(values.pop("format_version"), self.path / "run.json")
+            return Manifest(**values)
+        except (AttributeError, KeyError, TypeError):
+            raise InputError(f"{self.path / 'run.json'} is damaged. Restore it.") from None
 
     def tokenizer(self) -> Tokenizer | None:
         """The run's tokenizer, if it has one."""
@@ -135,6 +148,16 @@ class RunFolder:
         """Writes run.json."""
         values = {"format_version": FORMAT_VERSION} | dataclasses.asdict(manifest)
         files.write_json(self.path / "run.json", values)
+
+
+def study_reader_version(study: str | os.PathLike[str]) -> int | None:
+    """The `data.reader_version` of the runs that a study's folder holds, if it holds any."""
+    runs = files.as_path(study) / "runs"
+    for variant in sorted(runs.iterdir()) if runs.is_dir() else ():
+        for seed in sorted(variant.iterdir()) if variant.is_dir() else ():
+            if seed.is_dir() and (folder := RunFolder(seed)).holds_run():
+                return folder.settings()["data"]["reader_version"]
+    return None
 
 
 _HEADER = "# Written by jaxformer: every setting of this run.\n"

@@ -8,9 +8,12 @@ import jax
 import numpy as np
 
 from jaxformer.config import RunConfig
+from jaxformer.data import LABELLED_TEXTS
+from jaxformer.data.warnings import listing
 from jaxformer.models import Classifier, Encoder, param_shapes
 from jaxformer.tasks.losses import Objective
 from jaxformer.tasks.task import (
+    SEQ2SEQ_SETTINGS,
     Devices,
     Loss,
     Metrics,
@@ -26,8 +29,9 @@ logger = logging.getLogger(__name__)
 class Classification(Task):
     """A label that training never saw counts as a wrong answer, and is left out of the loss."""
 
-    name, families, data_format = "classification", (Classifier, Encoder), "classification"
+    name, families, data_format = "classification", (Classifier, Encoder), LABELLED_TEXTS
     has_labels = True
+    ignored_settings = SEQ2SEQ_SETTINGS
     metrics: ClassVar = {"accuracy": True, "macro_f1": True, "loss": False}
 
     @staticmethod
@@ -62,6 +66,12 @@ class Classification(Task):
         wanted = param_shapes(self.model)
         weights = {name: weights[name] for name in wanted if name in weights}
         if labels != self.corpus.labels:
+            if labels:
+                logger.warning(
+                    "The checkpoint's labels (%s) are not those of the data (%s), so its "
+                    "classification head is replaced by an untrained one.",
+                    *(listing(names, len(names)) for names in (labels, self.corpus.labels or ())),
+                )
             weights.pop("head", None)
         return weights, sorted({"head", "pooler"} & (wanted.keys() - weights.keys()))
 
@@ -85,6 +95,15 @@ class Classification(Task):
             predicted[index[index >= 0]] = chosen[index >= 0]
         names = [self.corpus.labels[i] for i in predicted]  # type: ignore[index]
         return {"loss": total / weight if weight else None} | label_scores(self._gold(split), names)
+
+    def score_warnings(self) -> list[str]:
+        known = self.corpus.labels or ()
+        return [
+            f"{split}: no label is one of the model's ({listing(known, len(known))}), "
+            "so there is no loss and the accuracy is 0. Rename the labels in the data."
+            for split in self.corpus.splits
+            if set(known).isdisjoint(self._gold(split))
+        ]
 
     def references(self, split: str) -> dict[str, Metrics]:
         labels, counts = np.unique(self._gold("train"), return_counts=True)

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 
 from jaxformer.config import RunConfig
-from jaxformer.data import Corpus
+from jaxformer.data import DOCUMENTS, Corpus
 from jaxformer.data.datasets.recall import Recall
 from jaxformer.models import LanguageModel
 from jaxformer.tasks.losses import Objective, token_loss
 from jaxformer.tasks.task import (
+    ENCODER_SETTINGS,
+    SEQ2SEQ_SETTINGS,
     Devices,
     Loss,
     Metrics,
@@ -30,8 +32,9 @@ _BIGRAM_TOKENS = 20_000_000
 class LanguageModelling(Task):
     """Scored in bits for each character and byte, which any two tokenizers have in common."""
 
-    name, families, data_format = "lm", (LanguageModel,), "lm"
+    name, families, data_format = "lm", (LanguageModel,), DOCUMENTS
     fixed_batch_shape = True
+    ignored_settings = (*ENCODER_SETTINGS, *SEQ2SEQ_SETTINGS)
     metrics: ClassVar = {"bits_per_character": False, "bits_per_byte": False, "loss": False}
     per_token_metrics, text_metrics = ("loss",), ("bits_per_character", "bits_per_byte")
 

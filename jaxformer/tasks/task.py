@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxformer.config import RunConfig
-from jaxformer.data import Batch, Corpus, prepare
+from jaxformer.data import Batch, Corpus, DataFormat, prepare
 from jaxformer.errors import InputError
 from jaxformer.models import Model
 from jaxformer.nn.recording import SOWN
@@ -19,6 +19,13 @@ from jaxformer.tasks.losses import Objective, Scored
 # The summed loss, its weight, and what the model's parts have sown.
 Loss = tuple[jax.Array, jax.Array, dict[str, Any]]
 Metrics = dict[str, Any]
+
+# The settings that only one family of models reads.
+ENCODER_SETTINGS = ("model.pooling", "model.pooler", "model.pooler_activation", "model.token_types")
+SEQ2SEQ_SETTINGS = (
+    *("model.decoder_layers", "model.decoder_heads", "model.decoder_ffn_width"),
+    *("model.decoder_vocab_size", "decoding"),
+)
 
 
 class Devices(Protocol):
@@ -43,10 +50,13 @@ class Task(abc.ABC):
     name: ClassVar[str]
     families: ClassVar[tuple[type, ...]]
     # How its files are read, and whether they give the model a list of labels.
-    data_format: ClassVar[str]
+    data_format: ClassVar[DataFormat]
     has_labels: ClassVar[bool] = False
     # Whether every batch has one shape, so that runs of different seeds can step together.
     fixed_batch_shape: ClassVar[bool] = False
+
+    # The keys and sections of a config that it never reads.
+    ignored_settings: ClassVar[tuple[str, ...]] = ()
 
     # The metrics that a study may compare, its default first, and whether higher is better.
     metrics: ClassVar[dict[str, bool]]
@@ -56,6 +66,7 @@ class Task(abc.ABC):
     text_metrics: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: RunConfig, corpus: Corpus) -> None:
+        corpus.check_fits(config.model.vocab_size)
         self.config, self.corpus = config, corpus
         self.model: Any = self.build_model(config, len(corpus.labels or ()))
 
@@ -127,6 +138,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
         """`loss` in nats, `examples` and the task's metrics, over the whole of a split."""
+
+    def score_warnings(self) -> list[str]:
+        """Why a metric would be missing, or mean little, on this data."""
+        return []
 
     def references(self, split: str) -> dict[str, Metrics]:
         """The metrics of simple models, as yardsticks."""

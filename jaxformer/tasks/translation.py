@@ -1,16 +1,19 @@
 """Translation: one text to another."""
 
 import math
+import re
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from jaxformer.config import RunConfig
+from jaxformer.data import PAIRS
 from jaxformer.decoding import Decoder, translate_texts
 from jaxformer.models import Seq2Seq
 from jaxformer.tasks.losses import Objective, token_loss
 from jaxformer.tasks.task import (
+    ENCODER_SETTINGS,
     Devices,
     Loss,
     Metrics,
@@ -20,11 +23,18 @@ from jaxformer.tasks.task import (
     with_sown,
 )
 
+# Scripts that put no spaces between words: Chinese characters; then kana, Thai, Lao, Tibetan,
+# Burmese and Khmer. sacreBLEU's `zh` splits only the first.
+_HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002ffff]")
+_UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
+_SAMPLE = 2000
+
 
 class Translation(Task):
     """Scored by sacreBLEU on decoded text, against the references as they stand in the file."""
 
-    name, families, data_format = "translation", (Seq2Seq,), "translation"
+    name, families, data_format = "translation", (Seq2Seq,), PAIRS
+    ignored_settings = ENCODER_SETTINGS
     metrics: ClassVar = {"bleu": True, "chrf": True, "loss": False}
     per_token_metrics, text_metrics = ("loss",), ("bleu", "chrf")
 
@@ -56,6 +66,12 @@ class Translation(Task):
         scored = token_loss(model, params, states, targets, weights, objective, key is not None)
         return with_sown(scored, sown)
 
+    def score_warnings(self) -> list[str]:
+        splits: dict[str, Any] = {n: s for n, s in self.corpus.splits.items() if n != "train"}
+        tokenize = self.config.decoding.bleu_tokenize
+        found = {name: bleu_warning(split.references(), tokenize) for name, split in splits.items()}
+        return [f"{name}: {warning}" for name, warning in found.items() if warning]
+
     def evaluate(self, params: Any, split: str, devices: Devices) -> Metrics:
         config = self.config
         pairs: Any = self.corpus.splits[split]
@@ -75,6 +91,31 @@ class Translation(Task):
         return metrics | translation_scores(
             outputs, list(pairs.references()), config.decoding.bleu_tokenize, config.data.lowercase
         )
+
+
+def bleu_warning(references: list[str], tokenize: str) -> str | None:
+    """Why BLEU with this tokenization says little about these references, if it does."""
+    from sacrebleu.metrics import BLEU
+
+    sample = references[:: len(references) // _SAMPLE + 1]
+    letters = "".join("".join(text.split()) for text in sample)
+    han, other = (len(script.findall(letters)) for script in (_HAN, _UNSPACED))
+    better = "zh" if other < 0.1 * (han + other) else "char"
+    # Text that was segmented beforehand has a space after every few characters.
+    unsegmented = len(letters) > 7 * sum(len(text.split()) for text in sample) or not any(
+        " " in text for text in sample
+    )
+    if han + other > 0.3 * len(letters) and unsegmented and tokenize not in (better, "char"):
+        return (
+            "the references have no spaces between their words, so BLEU would take whole phrases "
+            f"for words and say little. Set decoding.bleu_tokenize={better}, or go by chrF."
+        )
+    words = BLEU(tokenize=tokenize).tokenizer
+    if all(len(words(text).split()) < 4 for text in references):
+        return (
+            "no reference has four words, so BLEU is 0 even for a perfect translation. Go by chrF."
+        )
+    return None
 
 
 def translation_scores(

@@ -1,5 +1,6 @@
 """From settings to something that can be trained: the data prepared and the config resolved."""
 
+import contextlib
 import dataclasses
 import glob
 import hashlib
@@ -14,8 +15,10 @@ from jaxformer.config import DataConfig, ModelConfig, RunConfig, Settings, from_
 from jaxformer.config.files import flatten, merge
 from jaxformer.config.plugins import stored_plugin_hashes
 from jaxformer.config.schema import is_set
-from jaxformer.data import Tokenizer
+from jaxformer.config.unused import unused_settings
+from jaxformer.data import Corpus, Tokenizer
 from jaxformer.data.batches import TrainBatches
+from jaxformer.data.corpus import load_tokenizer
 from jaxformer.data.datasets.named import DATA_SETS
 from jaxformer.data.tokenizers.vocabulary import KINDS
 from jaxformer.errors import InputError
@@ -25,6 +28,7 @@ from jaxformer.runs.folder import Manifest, RunFolder, identity
 from jaxformer.runs.stored_model import (
     StoredModel,
     check_same_shapes,
+    is_run,
     read_architecture,
     read_model,
 )
@@ -53,8 +57,9 @@ class PreparedRun:
     @property
     def manifest(self) -> Manifest:
         """What the run's folder records beside its config."""
-        labels = self.task.corpus.labels
-        return Manifest(True, None if labels is None else list(labels), self.hashes)
+        corpus = self.task.corpus
+        labels = None if corpus.labels is None else list(corpus.labels)
+        return Manifest(True, labels, self.hashes, columns=corpus.columns)
 
     def train_batches(self, shards: int = 1) -> TrainBatches:
         """The batch of every step, with rows that `shards` devices can share."""
@@ -95,7 +100,9 @@ def prepare_run(
     """
     from_dict(RunConfig, settings | {"model": {}, "data": {}})  # Before any download.
     resumed = folder if folder is not None and folder.holds_run() else None
-    parent = tokenizer = None
+    if resumed and (version := resumed.settings()["data"].get("reader_version")):
+        settings = merge(settings, {"data.reader_version": version})
+    asked, parent, tokenizer = settings, None, None
     orphan = False
     if is_set(source := settings.get("init_from")):
         # A run that has a checkpoint no longer needs the folder that it started from.
@@ -118,6 +125,9 @@ def prepare_run(
         tokenizer = resumed.tokenizer()
 
     corpus = TASKS[config.task].prepare_data(config, tokenizer=tokenizer)
+    if parent is not None and _same_labels(parent, corpus) and config.data.reader_version > 1:
+        # Its head stays useful only if the classes keep their order.
+        corpus = TASKS[config.task].prepare_data(config, tokenizer=tokenizer, labels=parent.labels)
     config = with_vocabulary(config, settings, corpus.tokenizer.vocab_size)
     model = TASKS[config.task].build_model(config, len(corpus.labels or ()))
     if folder is not None:
@@ -126,6 +136,9 @@ def prepare_run(
         config, optimizer=settle_roles(model, config.optimizer, roles_by_name)
     )
     task = TASKS[config.task](config, corpus)
+    corpus.notes.extend(
+        unused_settings(config, asked, task.ignored_settings) + task.score_warnings()
+    )
     hashes = {f"{split} data": digest for split, digest in corpus.hashes.items()}
     hashes["tokenizer"] = corpus.tokenizer.fingerprint
     hashes |= stored_plugin_hashes(config)
@@ -142,12 +155,17 @@ def prepare_run(
     return PreparedRun(config, task, initial, hashes, computation)
 
 
+def _same_labels(parent: StoredModel, corpus: Corpus) -> bool:
+    return bool(parent.labels) and sorted(parent.labels or ()) == sorted(corpus.labels or ())
+
+
 def with_vocabulary(config: RunConfig, settings: Settings, tokens: int) -> RunConfig:
     """The tokenizer decides `model.vocab_size`, unless the settings ask for a larger table."""
     if "vocab_size" not in (settings.get("model") or {}):
         return dataclasses.replace(config, model=config.model.replace(vocab_size=tokens))
     model: ModelConfig = config.model
-    if min(model.vocab_size, model.decoder_vocab_size or tokens) < tokens:
+    # A checkpoint's tokenizer may have tokens that its table lacks. The data is checked for those.
+    if not config.init_from and min(model.vocab_size, model.decoder_vocab_size or tokens) < tokens:
         raise InputError(
             f"model.vocab_size is {model.vocab_size}, but the tokenizer has {tokens} tokens. With "
             "model.vocab_size=null the tokenizer decides; data.vocab_size sizes a trained BPE."
@@ -175,6 +193,9 @@ def _inherited_tokenizer(
     parent: StoredModel, config: RunConfig, settings: Settings
 ) -> Tokenizer | None:
     asked = (settings.get("data") or {}).get("tokenizer", "char")
+    if config.data.reader_version == 1 and config.init_from and not is_run(config.init_from):
+        with contextlib.suppress(InputError):  # A checkpoint need not have a tokenizer.
+            return load_tokenizer(config.init_from, config.data)
     if parent.tokenizer is None and asked in ("char", "bpe"):
         raise InputError(
             f"{config.init_from} has no tokenizer. Set data.tokenizer to the one it belongs to."

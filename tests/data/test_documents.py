@@ -47,7 +47,8 @@ def test_folders_globs_and_tables(write, tmp_path, training_split):
     write("books/empty.txt", "\n")
     corpus = training_split("lm", str(tmp_path / "books"), 4)
     assert documents(corpus) == ["first", "second", "third", "fourth, too"]
-    assert corpus.notes == ["train: skipped 1 empty file (empty.txt)."]
+    empty, column = corpus.notes
+    assert empty == "train: skipped 1 empty file (empty.txt)." and "the column 'url'" in column
     assert documents(training_split("lm", f"{tmp_path}/books/**/*.gz", 4)) == ["second"]
     assert documents(training_split("lm", f"{tmp_path}/books/a[1].txt", 4)) == ["first"]
 

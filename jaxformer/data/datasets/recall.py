@@ -30,6 +30,7 @@ class Recall:
     """
 
     def __init__(self, name: str, config: RecallConfig, tokenizer: Tokenizer, length: int) -> None:
+        self._largest_id = tokenizer.vocab_size - 1
         if length < 3 * config.pairs:
             raise InputError(
                 f"data.recall.pairs is {config.pairs}, which takes rows of at least "
@@ -47,6 +48,10 @@ class Recall:
         self.hash = cache.digest(NAME, name, config.pairs, config.keys, length)
         self.notes: list[str] = []
         self._seed = _HELD_OUT_SEEDS[name]
+
+    def largest_id(self) -> int:
+        """The largest token id in any batch."""
+        return self._largest_id
 
     def summary(self) -> dict[str, int]:
         """The sizes of the rows that evaluation reads."""

@@ -23,12 +23,19 @@ _LANGUAGES = (
     "arabic chinese czech deutsch dutch englisch english french german hindi italian japanese "
     "korean polish portuguese romanian russian spanish swedish turkish ukrainian"
 )
-_TITLE_ROWS = 30
+TITLE_ROWS = 30
+# Columns that only number the rows.
+ROW_NUMBERS = ("", "id", "idx", "index")
 
 
 def plain(name: str) -> str:
     """A column's name, whatever its letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def is_language(name: str) -> bool:
+    """Whether a name is that of a common language, or its code."""
+    return plain(name) in _LANGUAGES.split()
 
 
 def by_name(names: Sequence[str], wanted: Wanted) -> dict[str, int]:
@@ -43,7 +50,7 @@ def by_name(names: Sequence[str], wanted: Wanted) -> dict[str, int]:
             if name in keys and keys.index(name) not in taken:
                 found[role] = keys.index(name)
                 break
-    languages = [i for i, key in enumerate(keys) if key in _LANGUAGES.split()]
+    languages = [i for i, key in enumerate(keys) if is_language(key)]
     if not found and len(languages) == 2 and wanted == {"source": None, "target": None}:
         return {"source": languages[0], "target": languages[1]}
     return found
@@ -51,7 +58,7 @@ def by_name(names: Sequence[str], wanted: Wanted) -> dict[str, int]:
 
 def named_header(rows: Sequence[list[str]], wanted: Wanted) -> int | None:
     """The index of an early row that names every column wanted."""
-    for index, cells in enumerate(rows[:_TITLE_ROWS]):
+    for index, cells in enumerate(rows[:TITLE_ROWS]):
         if len(by_name(cells, wanted)) == len(wanted):
             return index
     return None
@@ -93,7 +100,11 @@ def _unlike_the_rest(cells: list[str], columns: list[list[str]], wanted: Wanted)
 
 
 def choose(
-    names: Sequence[str] | None, rows: Sequence[list[str]], wanted: Wanted, file: object
+    names: Sequence[str] | None,
+    rows: Sequence[list[str]],
+    wanted: Wanted,
+    file: object,
+    delimited: bool,
 ) -> list[int]:
     """The position of each wanted column, given the header, if any, and the first rows."""
     width = len(names) if names else statistics.mode(map(len, rows))
@@ -103,7 +114,7 @@ def choose(
             if column > width:
                 raise InputError(
                     f"data.{role}_column is {column}, but {file} has {width} columns. "
-                    "Count from 1, and check data.delimiter."
+                    f"Count from 1{', and check data.delimiter' * delimited}."
                 )
             found[role] = column - 1
         elif column is not None and role not in found:
@@ -122,8 +133,10 @@ def choose(
     values = [[row[i] for row in rows if len(row) == width and row[i]] for i in range(width)]
     missing = [role for role in wanted if role not in found]
     spare = [i for i in range(width) if i not in found.values() and values[i]]
-    spare = [i for i in spare if not names or plain(names[i]) not in ("", "id", "idx", "index")]
+    spare = [i for i in spare if not names or plain(names[i]) not in ROW_NUMBERS]
     if missing and len(spare) != len(missing):
+        if not delimited and len(spare) < len(missing):
+            raise InputError(_lacks_field(names or (), missing, file))
         raise InputError(_cannot_tell(names, width, missing, file))
     if missing == ["text", "label"]:  # Labels repeat more than texts do, and are shorter.
         spare.sort(key=lambda i: (-len(set(values[i])), -sum(map(len, values[i]))))
@@ -146,4 +159,12 @@ def _cannot_tell(names: Sequence[str] | None, width: int, missing: list[str], fi
     return (
         f"Which of the {width} columns of {file} holds the {roles}? Set {keys} to a name in its "
         "header or a position counted from 1."
+    )
+
+
+def _lacks_field(names: Sequence[str], missing: list[str], file: object) -> str:
+    return (
+        f"{file} has no field for the {' and the '.join(missing)}: its records hold "
+        f"{', '.join(map(repr, names)) or 'nothing'}. Give each record a field called "
+        f"{missing[-1]!r} that holds one string or number."
     )

@@ -1,13 +1,10 @@
 """Bytes to text and text to lines, by one set of rules for files and standard input."""
 
 import codecs
-import contextlib
-import gzip
-import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
+from jaxformer.data.readers.file_types import check_is_text
 from jaxformer.errors import InputError
 
 BLOCK = 1 << 20
@@ -20,16 +17,6 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-
-
-@contextlib.contextmanager
-def open_binary(path: Path) -> Iterator[Any]:
-    """A file's bytes, unpacked if it is gzipped."""
-    try:
-        with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
 
 
 def read_lines(stream: Any, name: object, encoding: str | None = None) -> Iterator[str]:
@@ -83,25 +70,28 @@ def _decode(stream: Any, name: object, encoding: str | None) -> Iterable[str]:
             "names, such as cp1252, latin-1 or shift_jis."
         ) from None
     if encoding is None and codec == "utf-8" and block.count(0) > max(1, len(block) // 8):
+        check_is_text(block[:8192], name, encoding)
         raise InputError(
             f"{name}, line 1, is full of zero bytes, so it is not UTF-8 text. If it is UTF-16 "
             "without a byte order mark, set data.encoding=utf-16-le."
         )
-    decoder, line = codecs.getincrementaldecoder(codec)(), 1
+    decoder, line, head = codecs.getincrementaldecoder(codec)(), 1, block
     while True:
         state = decoder.getstate()
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeError as error:
+            check_is_text(head[:8192], name, encoding)  # No encoding would help with those.
             decoder.setstate(state)
             good = block[: max(0, len(block) - _bytes_from(error, len(block)))]
             text = decoder.decode(good)
             yield text  # What came before the fault is answered, however the stream was cut up.
             line += text.count("\n")
+            advice = ", or name its encoding, as in data.encoding=cp1252 or data.encoding=latin-1"
+            marked = head.startswith(tuple(mark for mark, _ in _MARKS))  # That overrules a setting.
             raise InputError(
                 f"{name}, line {line}, is not valid {codec.removesuffix('-sig').upper()}. Save "
-                "it as UTF-8, or name its encoding, as in data.encoding=cp1252 or "
-                "data.encoding=latin-1."
+                f"it as UTF-8{'' if marked else advice}."
             ) from None
         yield text
         if not block:

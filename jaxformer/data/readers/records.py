@@ -1,71 +1,36 @@
-"""Finds a split's files, and reads them as documents, labelled texts or pairs."""
+"""Reads a file as documents, and two parallel files as pairs."""
 
-import glob
 import itertools
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxformer.config import DataConfig
 from jaxformer.data.readers import tables
+from jaxformer.data.readers.column_choice import ColumnChoice
 from jaxformer.data.readers.delimited import Row
-from jaxformer.data.readers.lines import open_binary, read_chunks, read_lines
-from jaxformer.data.warnings import ReadWarnings, count, listing
+from jaxformer.data.readers.file_types import RECORDS, TABLES, open_binary, suffix
+from jaxformer.data.readers.lines import read_chunks, read_lines
+from jaxformer.data.warnings import ReadWarnings, count
 from jaxformer.errors import InputError
 
 _BREAKS = {"line": re.compile(r"\n(?:[ \t]*\n)*"), "paragraph": re.compile(r"\n(?:[ \t]*\n)+")}
-_CLUTTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
-_FIXES = {
-    **dict.fromkeys((".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"), "Unpack it first."),
-    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save it as CSV in UTF-8."),
-    **dict.fromkeys((".pdf", ".docx", ".doc", ".rtf"), "Save it as plain text in UTF-8."),
-}
-
-
-def find_files(pattern: str, only_tables: bool, warnings: ReadWarnings) -> list[Path]:
-    """The files that a path, folder or glob names, in an order that is the same everywhere."""
-    path = Path(os.path.expanduser(pattern))
-    found = [path] if os.path.exists(path) else map(Path, glob.glob(str(path), recursive=True))
-    files: set[Path] = set()
-    for item in found if pattern else ():
-        files.update(_in_folder(item, only_tables, warnings) if item.is_dir() else [item])
-    for file in files:
-        if fix := _FIXES.get(tables.suffix(file)):
-            raise InputError(f"{file} is a {tables.suffix(file)} file, which is not read. {fix}")
-        if not file.is_file():
-            raise InputError(f"{file} is not a regular file. Write the text to one first.")
-        if not os.access(file, os.R_OK):
-            raise InputError(f"{file} may not be read. Check its permissions.")
-    return sorted(files, key=lambda file: file.parts)
-
-
-def _in_folder(folder: Path, only_tables: bool, warnings: ReadWarnings) -> list[Path]:
-    def shown(path: Path) -> bool:
-        parts = path.relative_to(folder).parts
-        return not any(part.startswith(".") or part.lower() in _CLUTTER for part in parts)
-
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and shown(path))
-    kept = [path for path in files if tables.suffix(path) in tables.SUFFIXES]
-    if not only_tables or not kept:
-        return files
-    if others := [path.name for path in files if tables.suffix(path) not in tables.SUFFIXES]:
-        left_out = f"{count(len(others), 'file')} ({listing(others, len(others))})"
-        warnings.remarks.append(f"read the folder's tables, and left out {left_out}.")
-    return kept
 
 
 def read_documents(
-    path: Path, config: DataConfig, warnings: ReadWarnings
+    path: Path, config: DataConfig, choice: ColumnChoice, warnings: ReadWarnings
 ) -> Iterator[tuple[str, bool]]:
     """Pieces of text of bounded size, each with whether it opens a new document."""
-    if tables.suffix(path) in tables.SUFFIXES or config.text_column is not None:
-        for _, (text,) in tables.read_table(path, ["text"], config, warnings):
+    if suffix(path, config) in TABLES or config.text_column is not None:
+        for _, (text,) in tables.read_table(path, config, choice, warnings):
             yield text, True
         return
-    with open_binary(path) as stream:
+    warnings.settings_used.add("documents")
+    with open_binary(path, config) as stream:
         held, opens = "", True
-        for chunk in read_chunks(stream, path, config.encoding):
+        for number, chunk in enumerate(read_chunks(stream, path, config.encoding)):
+            if not number and tables.JSON_RECORD.match(chunk.partition("\n")[0].strip()):
+                warnings.json_as_text.append(path.name)
             text = held + chunk
             if config.documents == "file":
                 body = text if not opens or text.strip() else ""
@@ -88,7 +53,17 @@ def read_parallel(
     source: Path, target: Path, config: DataConfig, warnings: ReadWarnings
 ) -> Iterator[Row]:
     """The line number and the two texts of each pair of lines."""
-    with open_binary(source) as left, open_binary(target) as right:
+    for path in source, target:
+        if suffix(path, config) in RECORDS and config.reader_version > 1:
+            raise InputError(
+                f"{path} is a {suffix(path, config)} file, but parallel files are plain text with "
+                "one sentence on each line. Give such files, or one table that holds both sides."
+            )
+        if suffix(path, config) in TABLES:
+            warnings.remarks.append(
+                f"read each whole line of {path.name} as one sentence, with any header and quotes."
+            )
+    with open_binary(source, config) as left, open_binary(target, config) as right:
         sides = (
             read_lines(left, source, config.encoding),
             read_lines(right, target, config.encoding),

@@ -12,47 +12,54 @@ from typing import Any, TypeVar
 
 from jaxformer.config import DataConfig
 from jaxformer.data.readers import columns, delimited
+from jaxformer.data.readers.column_choice import ColumnChoice
 from jaxformer.data.readers.delimited import Row
-from jaxformer.data.readers.lines import open_binary, read_lines
+from jaxformer.data.readers.file_types import RECORDS, open_binary, suffix
+from jaxformer.data.readers.lines import read_lines
 from jaxformer.data.warnings import ReadWarnings
 from jaxformer.errors import InputError
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")
+# First lines that show JSON, whatever the file is called.
+JSON_RECORD = re.compile(r'{\s*".*}$')
+_JSON_DOCUMENT = re.compile(r'[\[{]$|\[\s*{\s*("|$)')
 # The layout of a file is decided from its first rows, up to this many or this much text.
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 16 << 20
+# Limits on the names that are remembered for a warning, and on how far records are looked into.
+_MOST_FIELDS, _DEEPEST = 10_000, 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 T = TypeVar("T")
 Records = Iterator[tuple[int, Any]]
 
 
-def suffix(path: Path) -> str:
-    """The suffix that tells a file's format: ".csv" for "A.CSV.gz"."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
 def read_table(
-    path: Path, roles: Iterable[str], config: DataConfig, warnings: ReadWarnings
+    path: Path, config: DataConfig, choice: ColumnChoice, warnings: ReadWarnings
 ) -> Iterator[Row]:
     """The line number and one text for each role, for each row that has them all."""
-    wanted = {role: getattr(config, f"{role}_column") for role in roles}
-    with open_binary(path) as stream:
-        if suffix(path) == ".parquet":
-            rows = _from_records(_parquet(stream, path), wanted, path, warnings)
+    kind, roles = suffix(path, config), list(choice.wanted())
+    with open_binary(path, config) as stream:
+        if kind == ".parquet":
+            rows = _from_records(_parquet(stream, path), choice, config, path, warnings)
         else:
             lines = read_lines(stream, path, config.encoding)
             head = _first(lines)
             lines = itertools.chain(head, lines)
             first = next((line.strip() for line in head if line.strip()), "")
-            if suffix(path) in (".jsonl", ".ndjson", ".json") or re.match(r'{\s*".*}$', first):
-                rows = _from_records(_json(lines, first, path), wanted, path, warnings)
+            whole = config.reader_version > 1 and _JSON_DOCUMENT.match(first)
+            if kind in RECORDS or JSON_RECORD.match(first) or whole:
+                rows = _from_records(_json(lines, first, path), choice, config, path, warnings)
             else:
-                rows = _from_delimited(lines, head, wanted, config, path, warnings)
+                warnings.settings_used |= {"delimiter", "header"}
+                rows = _from_delimited(lines, head, choice, config, path, warnings)
         for line, cells in rows:
             if all(cells):
                 yield line, cells
             else:
-                warnings.skip(f"with no {list(wanted)[cells.index('')]}", path.name, line)
+                warnings.skip(f"with no {roles[cells.index('')]}", path.name, line)
+
+
+def _joined(cells: Iterable[str]) -> str:
+    return "\n".join(filter(None, cells))
 
 
 def _first(items: Iterator[T]) -> list[T]:
@@ -67,7 +74,7 @@ def _first(items: Iterator[T]) -> list[T]:
 def _from_delimited(
     lines: Iterable[str],
     head: list[str],
-    wanted: columns.Wanted,
+    choice: ColumnChoice,
     config: DataConfig,
     path: Path,
     warnings: ReadWarnings,
@@ -78,12 +85,13 @@ def _from_delimited(
         lines = itertools.chain([""], itertools.islice(lines, 1, None))
     tab_width, _ = delimited.usual_width(line.split("\t") for line in head)
     if delimiter is None:
-        delimiter = _find_delimiter(head, tab_width, wanted, path)
+        delimiter = _find_delimiter(head, tab_width, choice, suffix(path, config))
     rows = delimited.split_rows(lines, delimited.named_delimiter(delimiter), tab_width)
     sample = _first(rows)
     if not sample:
         return
-    at, guessed = columns.find_header([cells for _, cells in sample], wanted, config.header)
+    first_rows = [cells for _, cells in sample]
+    at, guessed = columns.find_header(first_rows, choice.wanted(first_rows), config.header)
     names = None
     if at is not None:
         (line, names), above, sample = sample[at], sample[:at], sample[at + 1 :]
@@ -97,7 +105,8 @@ def _from_delimited(
     if not sample:
         return
     body = [cells for _, cells in sample]
-    positions = columns.choose(names, body, wanted, path)
+    chosen = choice.choose(names, body, path, delimited=True)
+    positions = [position for group in chosen for position in group]
     width = len(names) if names else max(delimited.usual_width(body)[0], max(positions) + 1)
     if names and not names[-1] and not all(any(cells[-1:]) for cells in body):
         width = max(max(i for i, name in enumerate(names) if name), *positions) + 1
@@ -108,17 +117,16 @@ def _from_delimited(
             reason = f"with more than {width} cells; quote any text that holds {delimiter!r}"
             warnings.skip(reason, path.name, line)
         else:
-            yield line, [cells[i] if i < len(cells) else "" for i in positions]
+            yield line, [_joined(cells[i] for i in group if i < len(cells)) for group in chosen]
 
 
-def _find_delimiter(head: list[str], tab_width: int, wanted: columns.Wanted, path: Path) -> str:
+def _find_delimiter(head: list[str], tab_width: int, choice: ColumnChoice, kind: str) -> str:
     """The one that reveals a header, or else splits the most rows alike."""
-
-    own = "," if suffix(path) == ".csv" else "\t"
+    own = "," if kind == ".csv" else "\t"
 
     def merit(delimiter: str) -> tuple[bool, float]:
         rows = [cells for _, cells in delimited.split_rows(head, delimiter, tab_width)]
-        header = columns.named_header(rows, wanted)
+        header = columns.named_header(rows, choice.wanted(rows))
         if header is not None and len(rows[header]) == 1:  # It shows under any delimiter.
             return delimiter == own, 0
         share = delimited.usual_width(rows)[1] / max(1, len(rows))
@@ -142,6 +150,11 @@ def _json(lines: Iterable[str], first: str, path: Path) -> Records:
                 f"{path}, line {number + error.lineno - 1}, is not valid JSON: {error.msg} "
                 f"(column {error.colno}). JSON Lines has one whole object on each line."
             ) from None
+        except (RecursionError, ValueError):
+            raise InputError(
+                f"{path}, line {number}, is nested too deeply or holds a number of thousands of "
+                "digits. Remove that record."
+            ) from None
         yield from enumerate(value, 1) if whole else [(number, value)]
 
 
@@ -154,7 +167,7 @@ def _parquet(stream: Any, path: Path) -> Records:
             "`pip install pyarrow`."
         ) from None
     with tempfile.TemporaryFile() as unpacked:
-        if path.suffix.lower() == ".gz":  # Parquet is read from its end, and gzip cannot seek.
+        if path.suffix.lower() != ".parquet":  # It is read from its end, so unpack it first.
             shutil.copyfileobj(stream, unpacked)
             stream = unpacked
         try:
@@ -165,39 +178,56 @@ def _parquet(stream: Any, path: Path) -> Records:
 
 
 def _from_records(
-    records: Records, wanted: columns.Wanted, path: Path, warnings: ReadWarnings
+    records: Records, choice: ColumnChoice, config: DataConfig, path: Path, warnings: ReadWarnings
 ) -> Iterator[Row]:
-    flat = ((line, _fields(record)) for line, record in records)
+    flat = ((line, _fields(record, config.reader_version > 1)) for line, record in records)
     sample = _first(flat)
     if not sample:
         return
     keys = list(dict.fromkeys(key for _, fields in sample for key in fields))
     body = [[_text(fields.get(key)) or "" for key in keys] for _, fields in sample]
-    chosen = [keys[i] for i in columns.choose(keys, body, wanted, path)]
+    chosen = [[keys[i] for i in at] for at in choice.choose(keys, body, path, delimited=False)]
+    seen = set(keys)
+
+    def cell(fields: dict[str, Any], key: str, line: int) -> str:
+        if (text := _text(fields.get(key))) is None:
+            raise InputError(
+                f"{path}, line {line}: {key!r} holds a {type(fields[key]).__name__}, where one "
+                "text or number belongs. Flatten it, or name another column."
+            )
+        return text
+
     for line, fields in itertools.chain(sample, flat):
-        cells = []
-        for key in chosen:
-            if (cell := _text(fields.get(key))) is None:
-                raise InputError(
-                    f"{path}, line {line}: {key!r} holds a {type(fields[key]).__name__}, where "
-                    "one text or number belongs. Flatten it, or name another column."
-                )
-            cells.append(cell)
+        if not fields.keys() <= seen and len(seen) < _MOST_FIELDS:
+            choice.unread |= {repr(key): None for key in fields if key not in seen}
+            seen.update(fields)
+        cells = [_joined(cell(fields, key, line) for key in group) for group in chosen]
         if any(map(_SURROGATE.search, cells)):
             warnings.skip("with half of a Unicode surrogate pair", path.name, line)
         else:
             yield line, cells
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    """A record's values by name. {"translation": {"en": …}} gives "en"; a list gives "1", "2"."""
-    if not isinstance(record, dict):
-        values = record if isinstance(record, list) else [record]
+def _fields(record: Any, keep_twins: bool, depth: int = 0) -> dict[str, Any]:
+    """A record's values by name. {"translation": {"en": …}} gives "en"; a list, "column_1".
+
+    With `keep_twins`, no value hides another: a nested one whose name is taken is "outer.name".
+    """
+    if not isinstance(record, dict) or depth > _DEEPEST:
+        values = record if isinstance(record, list) else [[] if depth else record]
         return {f"column_{i}": value for i, value in enumerate(values, 1)}
-    fields = {columns.plain(k): v for k, v in record.items() if not isinstance(v, dict)}
-    for nested in record.values():
+    fields: dict[str, Any] = {}
+    for name, value in record.items():
+        if not isinstance(value, dict):
+            key = columns.plain(name)
+            while keep_twins and key in fields:
+                key += " "  # Still the same column name, which is refused if it is chosen.
+            fields[key] = value
+    for name, nested in record.items():
         if isinstance(nested, dict):
-            fields |= {k: v for k, v in _fields(nested).items() if k not in fields}
+            for key, value in _fields(nested, keep_twins, depth + 1).items():
+                taken = keep_twins and key in fields
+                fields.setdefault(f"{columns.plain(name)}.{key}" if taken else key, value)
     return fields
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from etils import epath
 
 from jaxformer.data.tokenizers import tokenizer_files, vocabulary
 from jaxformer.errors import InputError
+from jaxformer.paths import as_path
 
 
 class Tokenizer:
@@ -98,7 +98,7 @@ class Tokenizer:
             **({"chat_template": self.chat_template} if self.chat_template else {}),
             tokenizer_files.IDS_KEY: self._ids(),
         }
-        path = epath.Path(folder)
+        path = as_path(folder)
         path.mkdir(parents=True, exist_ok=True)
         (path / "tokenizer_config.json").write_bytes(json.dumps(settings, indent=2).encode())
         (path / "tokenizer.json").write_bytes(self.backend.to_str().encode())

@@ -3,15 +3,16 @@
 import json
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 import tokenizers
-from etils import epath
 
 from jaxformer.data import hub_files
 from jaxformer.data.tokenizers import hub_classes, marian
 from jaxformer.data.tokenizers.marian import UnsupportedError
 from jaxformer.errors import InputError
+from jaxformer.paths import as_path, is_bucket, mirror
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +47,13 @@ def read(
 
     Without `by_class`, the class that the folder names is ignored, as in `data.reader_version` 1.
     """
-    path = epath.Path(os.path.expanduser(source))
+    path = _local_copy(source) if is_bucket(source) else Path(os.path.expanduser(source))
     if path.exists() and not path.is_dir():
         folder, file = path.parent, path
     elif path.suffix == ".json" or ("://" in str(source) and not path.exists()):
         raise InputError(f"There is no tokenizer at {source}. Check the path.")
     else:
-        folder = path if path.exists() else epath.Path(hub_files.resolve(source, FILES))
+        folder = path if path.exists() else hub_files.resolve(source, FILES)
         file = folder / "tokenizer.json"
     settings = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
     try:
@@ -74,7 +75,14 @@ def read(
     return backend, {**ids, "chat_template": _chat_template(folder, settings)}
 
 
-def _json(path: epath.Path) -> dict[str, Any]:
+def _local_copy(address: str | os.PathLike[str]) -> Path:
+    path = as_path(address)
+    if path.suffix == ".json":
+        return mirror.local_folder(path.parent, [*FILES, path.name]) / path.name
+    return mirror.local_folder(path, FILES)
+
+
+def _json(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError as error:
@@ -84,11 +92,11 @@ def _json(path: epath.Path) -> dict[str, Any]:
     return values
 
 
-def _from_file(file: epath.Path) -> tokenizers.Tokenizer:
+def _from_file(file: Path) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(file.read_bytes().decode("utf-8-sig"))
 
 
-def _as_transformers(folder: epath.Path, file: epath.Path) -> tokenizers.Tokenizer:
+def _as_transformers(folder: Path, file: Path) -> tokenizers.Tokenizer:
     """The pipeline that transformers' AutoTokenizer builds from this folder."""
     settings = _class_settings(folder)
     name = hub_classes.class_name(settings, _json(folder / "config.json"))
@@ -124,7 +132,7 @@ def _as_transformers(folder: epath.Path, file: epath.Path) -> tokenizers.Tokeniz
     return backend
 
 
-def _class_settings(folder: epath.Path) -> dict[str, Any]:
+def _class_settings(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json, with the two files in which older folders list their tokens."""
     settings = _json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" in settings:
@@ -137,7 +145,7 @@ def _class_settings(folder: epath.Path) -> dict[str, Any]:
 
 
 def _bare_vocabulary(
-    folder: epath.Path, name: str, rules: hub_classes.HubClass | None
+    folder: Path, name: str, rules: hub_classes.HubClass | None
 ) -> tokenizers.Tokenizer:
     """The vocabulary of a folder without a tokenizer.json, with no rules yet."""
     kind = rules.vocabulary if rules else None
@@ -160,7 +168,7 @@ def _bare_vocabulary(
     return backend
 
 
-def _from_vocabulary(folder: epath.Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+def _from_vocabulary(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     """The pipeline of Marian, BERT, GPT-2 or BART, going by which files the folder has."""
     if (folder / "source.spm").exists():
         model, ids = (folder / "source.spm").read_bytes(), _json(folder / "vocab.json")
@@ -195,7 +203,7 @@ def _from_vocabulary(folder: epath.Path, settings: dict[str, Any]) -> tokenizers
 
 
 def _special_ids(
-    backend: tokenizers.Tokenizer, folder: epath.Path, settings: dict[str, Any]
+    backend: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any]
 ) -> dict[str, Any]:
     model = _json(folder / "config.json") | _json(folder / "generation_config.json")
 
@@ -219,7 +227,7 @@ def _special_ids(
     }
 
 
-def _chat_template(folder: epath.Path, settings: dict[str, Any]) -> str | None:
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return (folder / "chat_template.jinja").read_bytes().decode("utf-8-sig")
     template = settings.get("chat_template")
