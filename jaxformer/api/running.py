@@ -96,17 +96,22 @@ def ablate(
     *,
     out: Folder | None = None,
     progress: bool = True,
+    shard: str | None = None,
 ) -> dict[str, Any]:
     """Runs a study preset, YAML file or dict, and returns the content of results.json.
 
     overrides: the study's own keys or its base run's. out: its folder, by default runs/NAME.
+    shard: "I/N" trains only share I of N, from 0. Until the other shares have ended too, the
+    result holds only `shard` and `missing_runs`.
     The same call again runs only what is missing.
     """
     settings = read_study(study, overrides)
+    from jaxformer.studies.shards import Shard
     from jaxformer.studies.study import run_study  # With SciPy, which a single run does not need.
 
     folder = default_folder(study, "study")
-    return run_study(folder.name, settings, folder if out is None else out, progress)
+    share = None if shard is None else Shard.parse(shard)
+    return run_study(folder.name, settings, folder if out is None else out, progress, share)
 
 
 def report(

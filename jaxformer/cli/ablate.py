@@ -1,6 +1,7 @@
 """`jaxformer ablate`."""
 
 import os
+import shlex
 import sys
 from typing import Annotated
 
@@ -21,6 +22,10 @@ def command(
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="The study's folder. [default: runs/NAME]")
     ] = None,
+    shard: Annotated[
+        str | None,
+        typer.Option(metavar="I/N", help="Train only share I of N, counted from 0, in --out."),
+    ] = None,
     plugin: Plugins = None,
     as_json: Json = False,
     distributed: hosts.Distributed = None,
@@ -36,6 +41,8 @@ def command(
     from jaxformer.distributed import cpu
     from jaxformer.reports.study import study_table
 
+    if shard is not None and distributed is None:  # Slurm's tasks are then shards, not one job.
+        distributed = False
     if not (distributed or coordinator):
         cpu.one_device_for_each_core()
     reports = hosts.join(distributed, coordinator, num_processes, process_id, coordinator_timeout)
@@ -45,9 +52,15 @@ def command(
     named = overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0]))
     study = overrides.pop(0) if named else "quick"
     out = out or str(default_folder(study, "study"))
-    results = ablate(study, overrides, out=out)
+    results = ablate(study, overrides, out=out, shard=shard)
     if reports and as_json:
         print_json(results)
+    elif reports and "shard" in results:
+        print(
+            f"Shard {results['shard']} has ended, and the study still lacks runs of other shards. "
+            "The last shard to end writes the report. So does: "
+            + printable(shlex.join(["jaxformer", "report", out]))
+        )
     elif reports:
         console().print(study_table(results))
         folder = out if results["folder"] == "." else os.path.join(out, results["folder"])

@@ -1,14 +1,17 @@
-"""`jaxformer plan`: will this run fit on that TPU slice?"""
+"""`jaxformer plan`: will this run or study fit on that TPU slice?"""
 
 from typing import Annotated, Any
 
 import typer
 
-from jaxformer.cli.common import Config, Json, Overrides, Plugins, console, print_json, start
+from jaxformer.cli.common import Json, Overrides, Plugins, console, print_json, printable, start
+from jaxformer.errors import InputError
 
 
 def command(
-    config: Config,
+    config: Annotated[
+        str, typer.Argument(metavar="CONFIG|STUDY", help="A YAML file or a preset's name.")
+    ],
     tpu: Annotated[
         str,
         typer.Option("--tpu", metavar="SLICE", help="A v4, v5e, v5p or v6e slice, as in v5e-256."),
@@ -17,7 +20,7 @@ def command(
     plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
-    """Compile the train step for a TPU slice, without a TPU, data or a network."""
+    """Compile a run or a study for a TPU slice, without a TPU, data or a network."""
     from jaxformer.config.slices import find_slice, use_offline_compiler
 
     target = find_slice(tpu)
@@ -26,11 +29,62 @@ def command(
     from jaxformer.api.resolve import without_data
     from jaxformer.planning.tpu_plan import plan
 
-    found = plan(*without_data(config, overrides or ()), target)
+    if _is_study(config):
+        found = _plan_study(config, overrides or [], target)
+    else:
+        found = plan(*without_data(config, overrides or ()), target)
     if as_json:
         print_json(found)
+    elif "variants" in found:
+        console().print(*_study_table(found), sep="\n")
     else:
         console().print(_table(found))
+
+
+def _is_study(source: str) -> bool:
+    from jaxformer.config.files import find_file, parse_yaml, presets
+
+    if source in presets("studies"):
+        return True
+    keys = parse_yaml(find_file(source).read_bytes(), source)
+    return any(str(key).partition(".")[0] in ("variants", "grid") for key in keys)
+
+
+def _plan_study(source: str, overrides: list[str], tpu: Any) -> dict[str, Any]:
+    from jaxformer.api.resolve import without_data
+    from jaxformer.config.files import merge
+    from jaxformer.config.study import read_study
+    from jaxformer.planning.tpu_plan import plan_study
+
+    study, variants = read_study(source, overrides), {}
+    for name, changes in study.variants.items():
+        try:
+            variants[name] = without_data(merge(study.base, changes))
+        except InputError as error:
+            raise InputError(f"In the variant {name!r}: {error}") from None
+    runs = len(study.config.seed_list(0)) + len(study.config.learning_rates or ())
+    return plan_study(variants, runs, tpu)
+
+
+def _study_table(found: dict[str, Any]) -> list[Any]:
+    from rich.table import Table
+
+    table = Table("Variant", box=None, pad_edge=False)
+    for heading in ("Parameters", "Chips", "At once", "Memory per chip", "Fits", "Attention"):
+        table.add_column(heading, justify="right")
+    advice = []
+    for row in found["variants"]:
+        name = printable(row["name"])
+        sizes = [f"{row[key]:,}" for key in ("parameters", "devices", "runs_at_once")]
+        fits = "yes" if row["fits"] else "no"
+        table.add_row(name, *sizes, _size(row["bytes_per_device"]), fits, row["attention_kernel"])
+        if row["suggestions"]:
+            advice.append("\n  ".join([f"To make {name} fit:", *row["suggestions"]]))
+    summary = (
+        f"At most {found['runs']:,} runs and {found['flops']:.3g} FLOPs, on a {found['tpu']} with "
+        f"{_size(found['variants'][0]['capacity_bytes'])} on each chip."
+    )
+    return [summary, table, *advice]
 
 
 def _table(found: dict[str, Any]) -> Any:

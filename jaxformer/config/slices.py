@@ -34,6 +34,11 @@ class Slice:
         return math.prod(self.shape)
 
     @property
+    def chips_per_host(self) -> int:
+        """A v5e or v6e slice of up to 8 chips is one machine. Any other has 4 chips to a host."""
+        return self.chips if self.cores_per_chip == 1 and self.chips <= 8 else 4
+
+    @property
     def cores_per_chip(self) -> int:
         return 2 if self.generation in ("v4", "v5p") else 1
 

@@ -13,14 +13,23 @@ from jaxformer.errors import InputError
 from jaxformer.training.compiled_step import CompiledStep
 
 
-def check_fits(program: CompiledStep, rows: int, length: int, kernel: str) -> None:
-    """The estimate is a lower bound, so that no run that would fit is refused."""
+class TooLarge(InputError):
+    """A run needs more memory than each of its devices has."""
+
+
+def check_fits(
+    program: CompiledStep, rows: int, length: int, kernel: str, capacity: int | None = None
+) -> None:
+    """The estimate is a lower bound, so that no run that would fit is refused.
+
+    capacity: the bytes of each device, for devices that cannot be asked.
+    """
     state, mesh = program.abstract_state, program.mesh
     held = device_bytes(state) + device_bytes(state.params)  # The second is the gradient.
     own_rows = max(1, rows // program.micro_batches(rows, length) // batch_shards(mesh))
     passing = activation_bytes(program.model, own_rows, length, "reference" in kernel)
     passing //= mesh.shape["tensor"]
-    capacity = _capacity(mesh.local_devices)
+    capacity = capacity or _capacity(mesh.local_devices)
     if capacity is None or held + passing <= capacity:
         return
     if held > capacity / 2:
@@ -30,7 +39,7 @@ def check_fits(program: CompiledStep, rows: int, length: int, kernel: str) -> No
             "Raise train.micro_batches (gradient accumulation), set runtime.remat=true (gradient "
             "checkpointing), or shorten the rows."
         )
-    raise InputError(
+    raise TooLarge(
         f"This model of {program.parameters:,} parameters needs at least "
         f"{(held + passing) / 1e9:,.1f} GB of memory on each device ({held / 1e9:,.1f} GB for its "
         f"weights, gradients and optimizer, {passing / 1e9:,.1f} GB for activations), and each has "

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from flax.traverse_util import flatten_dict
@@ -17,7 +17,8 @@ from jaxformer.errors import InputError
 from jaxformer.models import Model
 from jaxformer.planning import compiler_output
 from jaxformer.planning.kernel import planned_kernel
-from jaxformer.planning.memory import device_bytes
+from jaxformer.planning.memory import TooLarge, check_fits, device_bytes
+from jaxformer.planning.placement import device_counts, on_fewest
 from jaxformer.tasks import TASKS
 from jaxformer.training.compiled_step import CompiledStep
 
@@ -26,9 +27,49 @@ logger = logging.getLogger(__name__)
 LARGE_WEIGHT = 2**20  # Parameters. Copies of anything smaller are not worth a report.
 
 
+class _Step(NamedTuple):
+    """A train step on some of a slice's chips, with its batch's shapes. It is not compiled yet."""
+
+    program: CompiledStep
+    shapes: dict[str, Any]
+    kernel: str
+    reason: str
+
+
 def plan(config: RunConfig, model: Model, tpu: Slice) -> dict[str, Any]:
     """What docs/tpu.md lists. `use_offline_compiler(tpu)` must have come first."""
-    devices = tpu_devices(tpu)
+    return _report(_place(config, model, tpu_devices(tpu)), tpu)
+
+
+def plan_study(
+    variants: Mapping[str, tuple[RunConfig, Model]], runs: int, tpu: Slice
+) -> dict[str, Any]:
+    """`plan` for each variant, on the chips that `ablate` would give each of its `runs`."""
+    devices = sorted(tpu_devices(tpu), key=lambda device: device.process_index)
+    steps = {}
+    for name, (config, model) in variants.items():  # Every mistake is found before any compiles.
+        try:
+            steps[name] = _place_in_study(config, model, tpu, devices)
+        except InputError as error:
+            raise InputError(f"In the variant {name!r}: {error}") from None
+    rows: list[dict[str, Any]] = [
+        {"name": name, "runs": runs, "runs_at_once": tpu.chips // step.program.mesh.size}
+        | {"steps": step.program.config.train.steps}
+        | _report(step, tpu)
+        for name, step in steps.items()
+    ]
+    return {
+        "tpu": tpu.name,
+        "topology": tpu.topology,
+        "devices": tpu.chips,
+        "fits": all(row["fits"] for row in rows),
+        "runs": runs * len(rows),
+        "flops": sum(runs * row["steps"] * row["flops_per_step"] for row in rows),
+        "variants": rows,
+    }
+
+
+def _place(config: RunConfig, model: Model, devices: Sequence[Any]) -> _Step:
     mesh = build_mesh(config.mesh, devices)
     program = CompiledStep(config, model, mesh)
     shapes = TASKS[config.task].batch_shapes(config)
@@ -36,15 +77,39 @@ def plan(config: RunConfig, model: Model, tpu: Slice) -> dict[str, Any]:
     # A batch counted in tokens is filled up with empty rows until every device has a share.
     rows += -rows % (batch_shards(mesh) * program.micro_batches(rows, length))
     shapes = {name: x.update(shape=(rows, *x.shape[1:])) for name, x in shapes.items()}
-    state = device_bytes(program.abstract_state)
-
     with jax.set_mesh(mesh):
         mask = TASKS[config.task].attention_mask(shapes)
-        kernel, reason = planned_kernel(config.model, config.runtime, length, **mask)
-        logger.info("Compiling the train step for %s.", tpu.name)
-        lowered = program.step.lower(program.abstract_state, program.abstract_batch(shapes))
+        return _Step(program, shapes, *planned_kernel(config.model, config.runtime, length, **mask))
+
+
+def _place_in_study(config: RunConfig, model: Model, tpu: Slice, devices: Sequence[Any]) -> _Step:
+    tried = []
+
+    def attempt(count: int) -> _Step:
+        tried.append(step := _place(config, model, devices[:count]))
+        rows, length = step.shapes["inputs"].shape
+        with jax.set_mesh(step.program.mesh):
+            check_fits(step.program, rows, length, step.kernel, _capacity(devices[0], tpu))
+        return step
+
+    try:
+        return on_fewest(device_counts(config.mesh, tpu.chips_per_host, tpu.chips), attempt)
+    except TooLarge:  # The compiler will say by how much.
+        return tried[-1]
+
+
+def _capacity(device: Any, tpu: Slice) -> int:
     # Not every libtpu says how much its runtime leaves free.
-    capacity = getattr(devices[0], "device_memory_bytes_limit", 0) or tpu.hbm_bytes
+    return getattr(device, "device_memory_bytes_limit", 0) or tpu.hbm_bytes
+
+
+def _report(step: _Step, tpu: Slice) -> dict[str, Any]:
+    program, shapes, kernel, reason = step
+    mesh, model, (rows, length) = program.mesh, program.model, shapes["inputs"].shape
+    state, capacity = device_bytes(program.abstract_state), _capacity(mesh.devices.flat[0], tpu)
+    with jax.set_mesh(mesh):
+        logger.info("Compiling the train step for %d of a %s's chips.", mesh.size, tpu.name)
+        lowered = program.step.lower(program.abstract_state, program.abstract_batch(shapes))
     try:
         compiled: Any = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
@@ -118,7 +183,12 @@ def suggestions(program: CompiledStep, tpu: Slice, rows: int) -> list[str]:
     larger = [s for s in slices(tpu.generation) if s.chips > tpu.chips]
     roomy = [s for s in larger if least * tpu.chips / s.chips < tpu.hbm_bytes / 2]
     grow = "Choose a smaller model, or a TPU with more memory."
-    if roomy:
+    if mesh.size < tpu.chips:  # A study's run, which leaves chips to other runs.
+        chips = tpu.chips_per_host if mesh.size < tpu.chips_per_host else tpu.chips
+        grow = (
+            f"Give each run more chips: mesh.data={chips // (fsdp * tensor)}, or raise mesh.fsdp."
+        )
+    elif roomy:
         widest = math.gcd(roomy[0].chips // tensor, config.model.width)
         grow = f"Use a larger slice: --tpu {roomy[0].name} mesh.fsdp={widest}."
     if least > tpu.hbm_bytes:

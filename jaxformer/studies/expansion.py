@@ -1,10 +1,10 @@
 """From a study's settings to its variants, each checked before anything is trained."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from jaxformer.config import Settings
 from jaxformer.config.files import merge
@@ -12,6 +12,7 @@ from jaxformer.config.study import StudyConfig
 from jaxformer.distributed.mesh import build_mesh
 from jaxformer.errors import InputError, suggest
 from jaxformer.planning.memory import runs_that_fit
+from jaxformer.planning.placement import device_counts, on_fewest
 from jaxformer.planning.preflight import preflight
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.prepared_run import PreparedRun, prepare_run
@@ -33,16 +34,8 @@ def expand(base: Settings, changes: dict[str, Settings]) -> list[Variant]:
     for index, (name, change) in enumerate(changes.items()):
         try:
             job = prepare_run(merge(base, change))
-            meshes = _meshes(job)
-            first = CompiledStep(job.config, job.task.model, meshes[index % len(meshes)])
-            meshes = meshes[: runs_that_fit(first)]
-            # A step is compiled for its devices, so a variant stays on as few as will fill them.
-            own = meshes[index :: len(changes)] or [meshes[index % len(meshes)]]
-            programs = [
-                first if mesh == first.mesh else CompiledStep(job.config, job.task.model, mesh)
-                for mesh in own
-            ]
-            preflight(job, programs[0])
+            counts = device_counts(job.config.mesh, jax.local_device_count(), jax.device_count())
+            programs = on_fewest(counts, functools.partial(_programs, job, index, len(changes)))
         except InputError as error:
             raise InputError(f"In the variant {name!r}: {error}" if index else str(error)) from None
         variants.append(Variant(name, change, job, programs))
@@ -84,10 +77,17 @@ def choose_metric(study: StudyConfig, variants: list[Variant]) -> str:
     return metric
 
 
-def _meshes(job: PreparedRun) -> list[Mesh]:
-    """As many copies of the run's mesh as the devices make. Several hosts share a single one."""
-    layout, devices = job.config.mesh, jax.devices()
-    size = (layout.data or 1) * layout.fsdp * layout.tensor
-    if jax.process_count() > 1 or len(devices) % size:
-        return [build_mesh(layout)]
-    return [build_mesh(layout, devices[i : i + size]) for i in range(0, len(devices), size)]
+def _programs(job: PreparedRun, index: int, variants: int, size: int) -> list[CompiledStep]:
+    """The steps of variant `index`, each on `size` devices: this host's, unless it takes all."""
+    devices = jax.devices() if size == jax.device_count() else jax.local_devices()
+    groups = [devices[i : i + size] for i in range(0, len(devices), size)]
+    meshes = [build_mesh(job.config.mesh, group) for group in groups]
+    first = CompiledStep(job.config, job.task.model, meshes[index % len(meshes)])
+    preflight(job, first)
+    meshes = meshes[: runs_that_fit(first)]
+    # A step is compiled for its devices, so a variant stays on as few as will fill them.
+    own = meshes[index::variants] or [meshes[index % len(meshes)]]
+    return [
+        first if mesh == first.mesh else CompiledStep(job.config, job.task.model, mesh)
+        for mesh in own
+    ]

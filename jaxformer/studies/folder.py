@@ -35,8 +35,11 @@ def check_same_study(folder: epath.Path, identity: Settings) -> None:
     """Raises unless the folder is free, or holds a study of the same base run."""
     stored = files.read_json(folder / "study.json") if folder.is_dir() else None
     if stored is None:
-        files.check_vacant(folder)
-        return
+        try:
+            return files.check_vacant(folder)
+        except InputError:  # Unless another shard has begun the study in this very moment.
+            if not folder.is_dir() or (stored := files.read_json(folder / "study.json")) is None:
+                raise
     check_format(stored["format_version"], folder / "study.json")
     if changed := differences(stored["base"], identity):
         raise InputError(

@@ -79,6 +79,13 @@ class StudyRuns:
         scores = {variant.name: self._scores(variant) for variant in self._plan.variants}
         return {name: [s for s in wanted[name] if s not in scores[name]] for name in wanted}
 
+    def unsettled(self) -> list[str]:
+        """The variants that may yet need a seed that they lack, whatever the missing runs show."""
+        lacking = [self._plan.seeds.index(seeds[0]) for seeds in self.missing().values() if seeds]
+        # Comparisons advance together, so one that ended before the first gap has ended for good.
+        gap = min(lacking, default=len(self._plan.seeds))
+        return [name for name, seeds in self.wanted().items() if len(seeds) > gap]
+
     def looks(self, earlier: list[Look]) -> list[Look]:
         """The folder's looks, with this one if the study has ended."""
         if any(self.missing().values()):

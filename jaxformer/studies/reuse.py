@@ -5,6 +5,8 @@ import contextlib
 import itertools
 import logging
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 from etils import epath
@@ -60,28 +62,36 @@ class RunFinder:
         self._told: set[str] = set()
         self.warnings: dict[str, list[str]] = {variant.name: [] for variant in variants}
         self._stored: dict[str, StoredRun] = {}
-        damaged = {}
+        damaged = []
         with hosts.together():
             for path in stored_runs.run_paths(root):
                 try:
                     if run := stored_runs.read_run(root, path):
                         self._stored[path] = run
-                except InputError as error:
-                    damaged[path] = str(error)
+                except InputError:
+                    damaged.append(path)
         self._by_seed = collections.defaultdict(list)
         for run in self._stored.values():
             self._by_seed[run.path.rpartition("/")[2]].append(run)
-        for path, cause in damaged.items():
-            self._set_aside(path, cause)
+        with hosts.together():
+            for path in damaged if hosts.is_primary() else ():
+                try:  # Once more: another shard may have been setting that run up.
+                    stored_runs.read_run(root, path)
+                except InputError as error:
+                    stored_runs.set_aside(root, path, str(error))
 
-    def locate(self, variant: Variant, job: PreparedRun) -> str:
-        """The path of the stored run that is this one, or else a free one."""
+    def locate(self, variant: Variant, job: PreparedRun, own: bool = True) -> str:
+        """The path of the stored run that is this one, or else a free one.
+
+        own: False for another shard's run, whose checkpoints may be changing.
+        """
         wanted = study_identity(job.config, job.hashes, variant.changes)
         run = self._find(variant, job, wanted)
-        if run and (cause := _unreadable_checkpoints(run, variant)):
+        if run and own and (cause := _ask(variant, lambda: _unreadable_checkpoints(run, variant))):
             self._set_aside(run.path, cause)
-            run = None
-        path = run.path if run else self._free_path(variant, job, wanted)
+        path = (
+            run.path if run and run.path in self._stored else self._free_path(variant, job, wanted)
+        )
         self._taken.add(path)
         return path
 
@@ -117,7 +127,9 @@ class RunFinder:
 
     def _still_holds(self, run: StoredRun, variant: Variant, job: PreparedRun) -> bool:
         """For a run traced by other libraries, or never: whether its weights score as they did."""
-        same = _scores_as_it_did(run, variant, job)
+        if not run.result and not saved_steps(run.folder.checkpoints):
+            return True  # Nothing of it is kept, as when another shard has only just begun it.
+        same = _ask(variant, lambda: _scores_as_it_did(run, variant, job))
         if same is None:
             self.warnings[variant.name] = [_UNCHECKED]
         elif same and job.computation:
@@ -161,6 +173,16 @@ class RunFinder:
         if notice not in self._told:
             self._told.add(notice)
             logger.warning("%s", notice)
+
+
+def _ask(variant: Variant, question: Callable[[], Any]) -> Any:
+    """The answer on every host. Where the variant's runs take one host's devices, one host asks."""
+    if variant.programs[0].mesh.is_multi_process:
+        return question()
+    asks = hosts.is_primary()
+    with hosts.together(), hosts.alone():
+        answer = question() if asks else None
+    return hosts.exchange(answer)[0]
 
 
 def _has_settings(

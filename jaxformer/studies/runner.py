@@ -76,7 +76,7 @@ class Runner:
                 self._train(variant, program, group)
 
     def _train(self, variant: Variant, program: CompiledStep, jobs: list[Placed]) -> None:
-        if self.stop.is_set() and jax.process_count() == 1:
+        if self.stop.is_set() and hosts.count() == 1:
             raise RunError("Interrupted. Run the same command again to resume.")
         trainers = []
         with contextlib.ExitStack() as stack:

@@ -133,6 +133,7 @@ def test_arguments_reach_a_worker_as_typed(cloud, capfd):
     assert cloud.read("started-1") == [["train", *typed, "--out", "gs://b/a run", "--distributed"]]
 
 
+@pytest.mark.slow
 def test_a_study_outlives_a_preemption_with_the_same_code_and_versions(cloud, monkeypatch):
     cloud.plan(create=["ok", "full"], worker_1=["preempt"])
     take = Snapshot.take

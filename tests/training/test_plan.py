@@ -2,8 +2,14 @@
 
 import importlib.util
 import json
+import os
+import re
+import subprocess
+import sys
 
+import jax
 import pytest
+import yaml
 
 from jaxformer.api.resolve import without_data
 from jaxformer.config.slices import find_slice
@@ -125,3 +131,47 @@ def test_what_does_not_fit_gets_a_figure_and_a_mend(plan):
 def test_a_mesh_that_is_not_the_slice(shell):
     done = shell("plan", "llama-7b", "--tpu", "v5p-16")
     assert done.returncode == 2 and "there are 8" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def chips(monkeypatch):
+    """A CPU and its compiler stand in for a slice of one chip."""
+    monkeypatch.setattr("jaxformer.config.slices.use_offline_compiler", lambda tpu: None)
+    monkeypatch.setattr("jaxformer.planning.tpu_plan.tpu_devices", lambda tpu: jax.devices())
+
+
+def test_a_study(cli, chips, tiny, tmp_path):
+    study = {"base": tiny(), "seeds": "auto", "max_seeds": 5, "learning_rates": [0.1, 0.2]}
+    path = tmp_path / "study.yaml"
+    path.write_text(yaml.safe_dump(study | {"variants": {"[red]": {"train.steps": 3}}}))
+    found = json.loads(cli("plan", path, "--tpu", "v5e-1", "--json").stdout)
+    (row,) = found["variants"]
+    assert found["fits"] and (found["runs"], row["devices"], row["runs_at_once"]) == (7, 1, 1)
+    assert found["flops"] == 7 * 3 * row["flops_per_step"] > 0
+    assert re.search(r"\[red\] .* yes", cli("plan", path, "--tpu", "v5e-1").stdout)
+    wrong = cli("plan", "quick", "variants.wide.mesh.fsdp=2", "--tpu", "v5e-1")
+    assert wrong.exit_code == 2 and "'wide'" in wrong.stderr and "Compiling" not in wrong.stderr
+
+
+ON_SIXTEEN_CHIPS = """
+import json, sys, jax
+from jaxformer.api.resolve import without_data
+from jaxformer.config.slices import find_slice
+from jaxformer.planning import tpu_plan
+
+tpu_plan.tpu_devices = lambda tpu: jax.devices()
+tpu_plan._capacity = lambda *given: 3_000_000
+changes = {"small": {}, "long": {"train.batch_size": 256}, "sharded": {"mesh.fsdp": 8}}
+base = json.loads(sys.argv[1])
+variants = {name: without_data(base, own) for name, own in changes.items()}
+print(json.dumps(tpu_plan.plan_study(variants, 3, find_slice("v5e-16"))))
+"""
+
+
+@pytest.mark.slow
+def test_a_study_s_runs_get_a_chip_a_host_or_the_slice(tiny):
+    base = tiny(**{"train.batch_size": 16, "train.micro_batches": 1, "model.vocab_size": 32})
+    command = [sys.executable, "-c", ON_SIXTEEN_CHIPS, json.dumps(base)]
+    output = subprocess.check_output(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "16"})
+    rows = json.loads(output)["variants"]
+    assert [(row["devices"], row["runs_at_once"]) for row in rows] == [(1, 16), (4, 4), (16, 1)]
