@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from jaxformer.config import registry
 from jaxformer.config.layers import layer_configs
 from jaxformer.config.limits import check_limits
+from jaxformer.config.moe import MoeConfig
 from jaxformer.config.schema import (
     Count,
     Fraction,
@@ -112,6 +113,7 @@ class ModelConfig:
     # Feed-forward
     ffn: str = "gelu"
     ffn_width: Count | None = None
+    moe: MoeConfig = dataclasses.field(default_factory=MoeConfig)
 
     # Biases: `bias` decides wherever the other three are None
     bias: bool = True
@@ -175,6 +177,11 @@ class ModelConfig:
             raise InputError(
                 "model.parallel adds every sub-layer's update to the block's input, which "
                 f"model.{other} does not keep. Set only one of the two."
+            )
+        if self.moe.experts and (self.ffn == "none" or registry.registered("ffn", self.ffn)):
+            raise InputError(
+                f"model.ffn is {self.ffn!r}, but each of model.moe.experts is a built-in "
+                "feed-forward layer. Choose one of those, or set model.moe.experts=null."
             )
         if self.zero_init and not self.residual:
             raise InputError(

@@ -46,12 +46,13 @@ class TrainConfig:
 
 @section
 class OptimizerConfig:
-    """The update rule and its schedule. Every rate is a multiple of `learning_rate`."""
+    """The update rule and its schedule. Each rate scale multiplies `learning_rate`."""
 
     name: str = "adamw"
     learning_rate: Positive = 1e-3
     embedding_rate_scale: NonNegative = 1.0
     head_rate_scale: NonNegative = 1.0
+    balance_rate: NonNegative = 1e-3
 
     schedule: Literal["cosine", "linear", "inverse_sqrt", "constant"] = "cosine"
     warmup_steps: Natural | None = None

@@ -14,8 +14,8 @@ from jaxformer.models.classifier import Classifier, Encoder
 from jaxformer.models.language_model import LanguageModel
 from jaxformer.models.seq2seq import Seq2Seq
 from jaxformer.nn import Block, Cache
+from jaxformer.nn.block import feed_forward_class
 from jaxformer.nn.cache import LayerState
-from jaxformer.nn.feed_forward import feed_forward_class
 from jaxformer.nn.runtime import resolve
 from jaxformer.nn.weights import specs_of
 

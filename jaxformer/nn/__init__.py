@@ -5,6 +5,7 @@ from jaxformer.nn.axes import constrain
 from jaxformer.nn.block import Block
 from jaxformer.nn.cache import Cache, KeyValues
 from jaxformer.nn.costs import Costs, Workload
+from jaxformer.nn.experts import Experts, MixtureOfExperts
 from jaxformer.nn.feed_forward import FeedForward
 from jaxformer.nn.kernels import dot_product_attention
 from jaxformer.nn.layer import current_layer
@@ -32,12 +33,14 @@ __all__ = [
     "Costs",
     "CrossAttention",
     "Embedding",
+    "Experts",
     "FeedForward",
     "KeyValues",
     "LayerNorm",
     "LearnedPosition",
     "Linear",
     "Mask",
+    "MixtureOfExperts",
     "MultiHeadAttention",
     "Position",
     "PositionSignal",

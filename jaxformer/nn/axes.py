@@ -15,6 +15,7 @@ MESH_AXES = ("data", "fsdp", "tensor")
 RULES: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
     "embed": ("fsdp",),  # The model's width, in a weight. Activations keep theirs whole.
+    "experts": ("tensor",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),

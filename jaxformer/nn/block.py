@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig, RuntimeConfig
-from jaxformer.config.registry import built_in
+from jaxformer.config.registry import built_in, lookup
 from jaxformer.errors import InputError
 from jaxformer.nn.attention import CrossAttention, MultiHeadAttention, as_mask, attention_class
 from jaxformer.nn.axes import constrain
 from jaxformer.nn.cache import KeyValues
 from jaxformer.nn.costs import Costs, Workload, costs_of, total
 from jaxformer.nn.dropout import maybe_dropout
-from jaxformer.nn.feed_forward import feed_forward_class
+from jaxformer.nn.experts import MixtureOfExperts
 from jaxformer.nn.layer import Layer, running
 from jaxformer.nn.masks import Mask
 from jaxformer.nn.norms import normalize
@@ -145,3 +145,8 @@ class Block(nn.Module):
         # A norm on a sub-layer's output keeps that too.
         kept = len(parts) * (2 if config.norm_placement in ("sandwich", "output") else 1)
         return total(*parts, Costs(activation_bytes=kept * config.width * 4))
+
+
+def feed_forward_class(config: ModelConfig) -> Any:
+    """The feed-forward module that a layer's config asks for, or None."""
+    return MixtureOfExperts if config.moe.experts else lookup("ffn", config.ffn)

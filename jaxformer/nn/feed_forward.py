@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import chex
 import flax.linen as nn
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxformer.config import ModelConfig
 from jaxformer.config.model import GATED
-from jaxformer.config.registry import built_in, lookup
+from jaxformer.config.registry import built_in
 from jaxformer.errors import InputError
 from jaxformer.nn.axes import constrain
 from jaxformer.nn.costs import Costs, Workload
@@ -65,8 +64,3 @@ class FeedForward(nn.Module):
 
 
 built_in("ffn", "none")(None)
-
-
-def feed_forward_class(config: ModelConfig) -> Any:
-    """The feed-forward module that a layer's config asks for, or None."""
-    return lookup("ffn", config.ffn)

@@ -49,12 +49,14 @@ class Role(NamedTuple):
     rate_scale: the setting of `optimizer` that multiplies its learning rate.
     decays: whether weight decay applies to it, if it is a matrix.
     muon: whether Muon trains it, if it is a matrix in a block. AdamW trains the rest.
+    by_sign: whether it moves by `optimizer.balance_rate` against its gradient, and by nothing else.
     """
 
     init: Callable[[ModelConfig, int], Any]
     rate_scale: str | None = None
     decays: bool = False
     muon: bool = False
+    by_sign: bool = False
 
 
 ROLES = {
@@ -64,6 +66,7 @@ ROLES = {
     "head": Role(_head, "head_rate_scale", decays=True),
     "head_bias": Role(lambda *_: nn.initializers.zeros, "head_rate_scale"),
     "router": Role(_hidden, decays=True),
+    "balance": Role(lambda *_: nn.initializers.zeros, by_sign=True),  # It evens experts' loads.
     "gain": Role(lambda *_: nn.initializers.ones),
     "bias": Role(lambda *_: nn.initializers.zeros),
     "other": Role(_hidden, decays=True),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxformer.config import RuntimeConfig
 from jaxformer.config.schema import section
+from jaxformer.nn.grouped_matmul import GroupedMatmul
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -34,6 +35,8 @@ class Runtime(RuntimeConfig):
     fast_logits: bool
     # How many logits training may hold at once, over all devices, and still not chunk the loss.
     unchunked_logits: int
+    # How tokens are multiplied by their experts. grouped_matmul.py describes each way.
+    grouped_matmul: GroupedMatmul
 
     @property
     def dtype(self) -> Any:
@@ -105,6 +108,7 @@ def _resolve(config: RuntimeConfig | None, where: str, devices: int, gpu_memory:
         attention_block=256 if on_cpu else 512,
         cache_in_place=on_cpu,
         cpu_matmul=on_cpu and devices == 1 and asked["precision"] == "float32",
+        grouped_matmul="loop" if on_cpu else "ragged" if where == "tpu" else "batched",
         fast_logits=where == "gpu",
         # bfloat16 logits and their gradient may take an eighth of each card's memory.
         unchunked_logits=devices * gpu_memory // 8 // 4,

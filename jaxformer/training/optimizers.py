@@ -17,6 +17,9 @@ from jaxformer.errors import InputError
 from jaxformer.nn.roles import ROLES
 from jaxformer.nn.weights import WeightSpec
 
+# Stands for the optimizer of a weight that `_with_sign_steps` trains.
+BY_SIGN = "sign steps"
+
 
 class RateState(NamedTuple):
     """The updates made so far, and the learning rate at the schedule's peak."""
@@ -57,6 +60,8 @@ def treatments(config: OptimizerConfig, weights: Any) -> Any:
         if not weight.declared and config.infer_roles != "shape":
             # As the first release trained it, so that its runs resume.
             role = ROLES[{"kernel": "hidden", "table": "table"}.get(path[-1].key, "other")]
+        if role.by_sign:
+            return Treatment(BY_SIGN, False, 0.0)
         left_to_adam = config.name == "muon" and not (role.muon and in_block)
         return Treatment(
             "adamw" if left_to_adam else config.name,
@@ -81,7 +86,26 @@ def build_optimizer(
         direction = _as_direction(rule, config, steps)
     else:
         direction = rule(config, treated)
-    return optax.chain(clip, direction, decay, _scale_by_rate(config, steps, treated))
+    chained = optax.chain(clip, direction, decay, _scale_by_rate(config, steps, treated))
+    return _with_sign_steps(chained, config.balance_rate, treated)
+
+
+def _with_sign_steps(
+    others: optax.GradientTransformation, rate: float, treated: Any
+) -> optax.GradientTransformation:
+    """Moves some weights by `rate` against their gradients, which `others` sees as 0."""
+
+    def either(signed: Any, rest: Any) -> Any:
+        return jax.tree.map(
+            lambda t, a, b: a if t.optimizer == BY_SIGN else b, treated, signed, rest
+        )
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates, state = others.update(either(optax.tree.zeros_like(grads), grads), state, params)
+        return either(jax.tree.map(lambda g: -rate * jnp.sign(g), grads), updates), state
+
+    needed = any(t.optimizer == BY_SIGN for t in jax.tree.leaves(treated))
+    return optax.GradientTransformation(others.init, update) if needed else others
 
 
 @built_in("optimizer", "adamw")

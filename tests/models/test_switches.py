@@ -75,6 +75,7 @@ TESTED_ELSEWHERE = {
     "zero_init": "test_parameters.py",
     "attention": "test_variants.py",
     "options": "test_variants.py",
+    "moe": "test_experts.py",
     "hf_model_type": "tests/hub",
     "block": "test_examples.py",
     "first_layers": "test_layer_pattern.py",
