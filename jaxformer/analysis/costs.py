@@ -200,6 +200,9 @@ def _sizes(config: ModelConfig) -> dict[str, int | None]:
         "kv_heads": config.resolved_kv_heads,
         "head_dim": config.resolved_head_dim,
         "ffn_width": None if config.ffn == "none" else config.resolved_ffn_width,
+        "experts": config.moe.experts,
+        "top_k": config.moe.experts and config.moe.top_k,
+        "shared_experts": config.moe.experts and config.moe.shared_experts,
         "vocab_size": config.vocab_size,
     }
 

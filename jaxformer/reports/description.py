@@ -147,7 +147,10 @@ def _feed_forward(model: Description) -> str:
     if model["ffn"] == "none":
         return "none"
     ratio = model["ffn_width"] / model["width"]
-    return f"{_word(model['ffn'])}, {model['ffn_width']:,} ({ratio:.3g} x width)"
+    text = f"{_word(model['ffn'])}, {model['ffn_width']:,} ({ratio:.3g} x width)"
+    if model["experts"]:
+        text += f", top {model['top_k']} of {model['experts']} experts"
+    return text + f" and {model['shared_experts']} shared" * bool(model["shared_experts"])
 
 
 def _sharing(model: Description) -> str:

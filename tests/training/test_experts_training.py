@@ -98,7 +98,9 @@ def test_the_gradient_lowers_for_accelerators(platform, method, random_variables
     runtime = resolve(jf.RuntimeConfig(precision="bfloat16", scan=True, remat=True))
     model = jf.LanguageModel(CONFIG, dataclasses.replace(runtime, grouped_matmul=method))
     gradient = jax.jit(jax.grad(lambda params: loss(model, params, BATCH, None)[0]))
-    lowered = gradient.trace(random_variables(MODEL)["params"]).lower(lowering_platforms=(platform,))
+    lowered = gradient.trace(random_variables(MODEL)["params"]).lower(
+        lowering_platforms=(platform,)
+    )
     assert ("chlo.ragged_dot" in lowered.as_text()) == (platform == "tpu")
 
 
