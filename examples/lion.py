@@ -1,0 +1,13 @@
+"""Lion (Chen et al. 2023), from Optax. It wants a learning rate 3 to 10 times lower than AdamW's.
+
+jaxformer train lm-tiny optimizer.name=lion optimizer.learning_rate=1e-3 --plugin examples/lion.py
+"""
+
+import functools
+
+import optax
+
+import jaxformer as jf
+
+# The run applies optimizer.weight_decay by each weight's role, so Lion's own is turned off.
+jf.register("optimizer", "lion", functools.partial(optax.lion, weight_decay=0))
