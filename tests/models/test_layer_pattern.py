@@ -1,5 +1,7 @@
 """Layers of different kinds in one stack, and inputs other than tokens."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,7 +51,7 @@ def test_it_equals_the_blocks_applied_by_hand_scanned_unrolled_and_cached(random
         x = params["embedding"]["table"][TOKENS]
         for i, config in enumerate(configs):
             group = params["decoder"]["blocks_1" if i else "blocks"]
-            own = jax.tree.map(lambda w, row=max(i - 1, 0): w[row], group)
+            own = jax.tree.map(operator.itemgetter(max(i - 1, 0)), group)
             by_hand.append(x := Block(config).apply({"params": own}, x, Mask(causal=True)))
         seen = jf.trace(scanned, variables, TOKENS)[1]
         cache = jf.init_cache(model, 1, 6)
