@@ -11,6 +11,10 @@ from jaxformer.errors import InputError
 LIMITS = {
     "model.layers model.decoder_layers": 1024,
     "model.heads model.kv_heads model.decoder_heads model.head_dim": 2**16,
+    "model.latent.rank model.latent.query_rank model.latent.value_dim": 2**16,
+    "model.gated_delta.key_heads model.gated_delta.value_heads": 2**16,
+    "model.gated_delta.key_dim model.gated_delta.value_dim data.recall.keys": 2**16,
+    "model.gated_delta.convolution": 256,
     "model.relative_buckets model.token_types": 2**20,
     "model.width model.ffn_width model.decoder_ffn_width": 2**22,
     "model.vocab_size model.decoder_vocab_size data.vocab_size": 2**24,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from jaxformer.config import registry
 from jaxformer.config.layers import layer_configs
 from jaxformer.config.limits import check_limits
+from jaxformer.config.mixers import GatedDeltaConfig, LatentConfig
 from jaxformer.config.moe import MoeConfig
 from jaxformer.config.schema import (
     Count,
@@ -89,6 +90,8 @@ class ModelConfig:
     qk_norm: bool = False
     qk_norm_span: Literal["head", "all"] = "head"
     window: Count | None = None
+    latent: LatentConfig = dataclasses.field(default_factory=LatentConfig)
+    gated_delta: GatedDeltaConfig = dataclasses.field(default_factory=GatedDeltaConfig)
 
     # Positions
     position: str = "learned"
@@ -158,6 +161,9 @@ class ModelConfig:
         for key, heads in (("heads", self.heads), ("decoder_heads", self.decoder_heads)):
             if heads is not None:
                 self._check_heads(key, heads)
+        mixers: dict[str, Any] = {"latent": self.latent, "gated_delta": self.gated_delta}
+        if self.attention in mixers and not registry.registered("attention", self.attention):
+            mixers[self.attention].check(self)
         if self.position == "relative" and not (
             2 <= self.relative_buckets // 2 < self.relative_max_distance
         ):
@@ -205,7 +211,7 @@ class ModelConfig:
             )
         size = self.head_dim or self.width // heads
         turned = int(size * self.rope_fraction)
-        if self.position == "rope" and (turned % 2 or not turned):
+        if self.position == "rope" and self.attention != "latent" and (turned % 2 or not turned):
             if self.rope_fraction < 1:
                 raise InputError(
                     f"RoPE rotates pairs of features, but model.rope_fraction "

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 # Listed here, so that a config can be checked before JAX is imported.
 BUILT_IN = {
-    "attention": ("standard",),
+    "attention": ("standard", "latent", "gated_delta"),
     "ffn": ("gelu", "gelu_tanh", "relu", "relu2", "silu", "swiglu", "geglu", "none"),
     "norm": ("layernorm", "rmsnorm", "none"),
     "position": ("learned", "sinusoidal", "rope", "alibi", "relative", "none"),

@@ -4,10 +4,13 @@ from jaxformer.nn.attention import CrossAttention, MultiHeadAttention
 from jaxformer.nn.axes import constrain
 from jaxformer.nn.block import Block
 from jaxformer.nn.cache import Cache, KeyValues
+from jaxformer.nn.convolution import CausalConvolution
 from jaxformer.nn.costs import Costs, Workload
 from jaxformer.nn.experts import Experts, MixtureOfExperts
 from jaxformer.nn.feed_forward import FeedForward
+from jaxformer.nn.gated_delta import GatedDeltaNet
 from jaxformer.nn.kernels import dot_product_attention
+from jaxformer.nn.latent_attention import LatentAttention
 from jaxformer.nn.layer import current_layer
 from jaxformer.nn.linear import Embedding, Linear, Projection
 from jaxformer.nn.masks import Mask
@@ -30,12 +33,15 @@ __all__ = [
     "AlibiPosition",
     "Block",
     "Cache",
+    "CausalConvolution",
     "Costs",
     "CrossAttention",
     "Embedding",
     "Experts",
     "FeedForward",
+    "GatedDeltaNet",
     "KeyValues",
+    "LatentAttention",
     "LayerNorm",
     "LearnedPosition",
     "Linear",

@@ -38,6 +38,8 @@ FIELDS = {
     "logit_softcap": ("lm", {}, 1),
     "pooler_activation": ("classifier", {"pooler": True}, "relu"),
     "window": ("lm", {}, 7),
+    "latent": ("lm", {"attention": "latent"}, {"rank": 3}),
+    "gated_delta": ("lm", {"attention": "gated_delta"}, {"convolution": 2}),
     "position": ("lm", {}, "none"),
     "rope_base": ("lm", ROPE, 100),
     "rope_scaling": ("lm", ROPE, {"kind": "linear", "factor": 2}),
