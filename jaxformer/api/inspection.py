@@ -113,7 +113,7 @@ def inspect(
     source = text
     if loaded.config and not isinstance(loaded.model, LanguageModel):
         source = loaded.config.data.prefix + text
-    ids = tokenizer.encode(source)
+    (ids,) = tokenizer.encode_inputs([source], close=not isinstance(loaded.model, LanguageModel))
     passages = [_passage(loaded, tokenizer, "text", source, ids, config.vocab_size)]
     if translates:
         target, ids = _target(loaded, tokenizer, text, target)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxformer.api.suggestions import Suggestions
 from jaxformer.config import DecodingConfig, RunConfig
 from jaxformer.data import Tokenizer
 from jaxformer.decoding import Decoder, text
@@ -16,6 +17,7 @@ from jaxformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 # Text, or with `chat` also a conversation: [{"role": ..., "content": ...}, ...].
 Prompt = str | Sequence[Mapping[str, Any]]
 
+_RULES = {"repetition_penalty": 1.0, "no_repeat_ngram": 0, "min_new_tokens": 0}
 _USES = {
     LanguageModel: "a language model. Use `generate`",
     Seq2Seq: "an encoder-decoder. Use `translate` or `generate`",
@@ -29,6 +31,7 @@ class LoadedModel:
     """What `jaxformer.load` returns. docs/inference.md explains each method's settings.
 
     labels: a classifier's class names. config: the settings of the run, if it was one.
+    suggestions: its generation config, which `generation_config=True` applies.
     """
 
     model: Model
@@ -36,6 +39,7 @@ class LoadedModel:
     tokenizer: Tokenizer | None
     labels: Sequence[str] | None = None
     config: RunConfig | None = dataclasses.field(default=None, repr=False)
+    suggestions: Suggestions = dataclasses.field(default_factory=Suggestions, repr=False)
 
     def generate(
         self,
@@ -45,27 +49,36 @@ class LoadedModel:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
-        repetition_penalty: float = 1.0,
-        no_repeat_ngram: int = 0,
-        min_new_tokens: int = 0,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram: int | None = None,
+        min_new_tokens: int | None = None,
         seed: int = 0,
-        beam_size: int = 1,
-        length_penalty: float = 1.0,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
         chat: bool = False,
+        generation_config: bool | None = None,
         batch_size: int = BATCH_SIZE,
     ) -> list[str]:
         """The continuation of each prompt: sampled, greedy at temperature 0, or by beam search."""
         tokenizer = self._tokenizer("generate", LanguageModel, Seq2Seq)
         encoded = self._encode_prompts(tokenizer, _listed(prompts, "generate"), chat)
-        options: dict[str, Any] = {
+        given = {
             "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
             "repetition_penalty": repetition_penalty,
             "no_repeat_ngram": no_repeat_ngram,
             "min_new_tokens": min_new_tokens,
-            "batch_size": batch_size,
-            **text.special_ids(self._decoder.model, tokenizer),
+            "beam_size": beam_size,
+            "length_penalty": length_penalty,
         }
-        if beam_size == 1:
+        usual = _RULES | {"beam_size": 1, "length_penalty": 1.0}
+        options = self.suggestions.settle(given, usual, generation_config)
+        options |= {"batch_size": batch_size, **text.special_ids(self._decoder.model, tokenizer)}
+        search = {name: options.pop(name) for name in ("beam_size", "length_penalty")}
+        temperature, top_k, top_p = map(options.pop, ("temperature", "top_k", "top_p"))
+        if search["beam_size"] == 1:
             temperature = 1.0 if temperature is None else temperature
             outputs = self._decoder.generate(
                 encoded, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, **options
@@ -75,10 +88,7 @@ class LoadedModel:
                 "Beam search does not sample. Leave out temperature, top_k and top_p, or beam_size."
             )
         else:
-            found = self._decoder.search(
-                encoded, beam_size=beam_size, length_penalty=length_penalty, **options
-            )
-            outputs = [best.ids for best, *_ in found]
+            outputs = [best.ids for best, *_ in self._decoder.search(encoded, **search, **options)]
         pairs = zip(encoded, outputs, strict=True)
         return ["".join(self._pieces(tokenizer, prompt, ids)) for prompt, ids in pairs]
 
@@ -90,28 +100,30 @@ class LoadedModel:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
-        repetition_penalty: float = 1.0,
-        no_repeat_ngram: int = 0,
-        min_new_tokens: int = 0,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram: int | None = None,
+        min_new_tokens: int | None = None,
         seed: int = 0,
         chat: bool = False,
+        generation_config: bool | None = None,
     ) -> Iterator[str]:
         """What `generate` gives for this one prompt, in pieces as they are made."""
         tokenizer = self._tokenizer("generate", LanguageModel, Seq2Seq)
         (encoded,) = self._encode_prompts(tokenizer, [prompt], chat)
+        given = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "repetition_penalty": repetition_penalty,
+            "no_repeat_ngram": no_repeat_ngram,
+            "min_new_tokens": min_new_tokens,
+        }
+        options = self.suggestions.settle(given, _RULES, generation_config)
+        if options["temperature"] is None:
+            options["temperature"] = 1.0
         special = text.special_ids(self._decoder.model, tokenizer)
-        ids = self._decoder.stream(
-            encoded,
-            max_new_tokens=max_new_tokens,
-            temperature=1.0 if temperature is None else temperature,
-            top_k=top_k,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
-            no_repeat_ngram=no_repeat_ngram,
-            min_new_tokens=min_new_tokens,
-            seed=seed,
-            **special,
-        )
+        ids = self._decoder.stream(encoded, seed=seed, **options, **special)
         return filter(None, self._pieces(tokenizer, encoded, ids))
 
     def translate(
@@ -123,11 +135,12 @@ class LoadedModel:
         length_penalty: float | None = None,
         n_best: int | None = None,
         max_new_tokens: int | None = None,
-        repetition_penalty: float = 1.0,
-        no_repeat_ngram: int = 0,
-        min_new_tokens: int = 0,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram: int | None = None,
+        min_new_tokens: int | None = None,
         batch_size: int = BATCH_SIZE,
         first_line: int = 1,
+        generation_config: bool | None = None,
     ) -> list[Any]:
         """A string for each text; with `n_best`, a list of (text, score, finished) for each.
 
@@ -137,20 +150,27 @@ class LoadedModel:
         usual = self.config.decoding if self.config else DecodingConfig()
         if prefix is None:
             prefix = self.config.data.prefix if self.config else ""
+        given = {
+            "beam_size": beam_size,
+            "length_penalty": length_penalty,
+            "max_new_tokens": max_new_tokens,
+            "repetition_penalty": repetition_penalty,
+            "no_repeat_ngram": no_repeat_ngram,
+            "min_new_tokens": min_new_tokens,
+        }
+        search = {"beam_size": usual.beam_size, "length_penalty": usual.length_penalty}
+        options = self.suggestions.settle(given, _RULES | search, generation_config)
+        if beam_size is None:
+            options["beam_size"] = max(options["beam_size"], n_best or 1)
         found = text.search_texts(
             self._decoder,
             tokenizer,
             _strings(texts, "translate"),
             prefix=prefix,
-            beam_size=max(usual.beam_size, n_best or 1) if beam_size is None else beam_size,
-            length_penalty=usual.length_penalty if length_penalty is None else length_penalty,
             n_best=1 if n_best is None else n_best,
-            max_new_tokens=max_new_tokens,
-            repetition_penalty=repetition_penalty,
-            no_repeat_ngram=no_repeat_ngram,
-            min_new_tokens=min_new_tokens,
             batch_size=batch_size,
             first_line=first_line,
+            **options,
         )
         return found if n_best else [best.text for best, *_ in found]
 
@@ -188,7 +208,11 @@ class LoadedModel:
         if self.config:
             # A fine-tuned model keeps the context that it was first trained with.
             context = max(self.config.length, context if self.config.init_from else 1)
-        return Decoder(self.model, self.variables, context)
+        tokenizer = self.tokenizer
+        opening: Any = tokenizer and (tokenizer.template[0] or [tokenizer.bos_id])
+        return Decoder(
+            self.model, self.variables, context, [i for i in opening or () if i is not None]
+        )
 
     def _tokenizer(self, action: str, *families: type) -> Tokenizer:
         """The tokenizer, if this model can do `action` on text."""
@@ -220,7 +244,10 @@ class LoadedModel:
             prompts = [tokenizer.apply_chat_template(messages) for messages in turns]
         elif self.config and isinstance(self.model, Seq2Seq):
             prompts = [self.config.data.prefix + prompt for prompt in prompts]
-        encoded = tokenizer.encode_batch(prompts, special=not chat)
+        if chat:  # The template has put in every special token.
+            encoded = tokenizer.encode_batch(prompts, special=False)
+        else:
+            encoded = tokenizer.encode_inputs(prompts, close=isinstance(self.model, Seq2Seq))
         text.report_unknown(tokenizer, prompts, encoded, range(1, len(prompts) + 1))
         return encoded
 

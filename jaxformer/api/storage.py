@@ -1,5 +1,6 @@
 """`load` and `save`."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +10,22 @@ import jax.numpy as jnp
 from flax.core import unfreeze
 
 from jaxformer.api.loaded import LoadedModel
+from jaxformer.api.suggestions import Suggestions
 from jaxformer.config import RunConfig
 from jaxformer.config.files import Overrides, parse_overrides
 from jaxformer.config.plugins import stored_plugin_hashes
+from jaxformer.config.unused import unused_in_inference
 from jaxformer.data import Tokenizer
 from jaxformer.errors import InputError
-from jaxformer.models import Classifier, Model, param_shapes
+from jaxformer.hub.generation_config import read_generation_config
+from jaxformer.models import Classifier, LanguageModel, Model, Seq2Seq, param_shapes
 from jaxformer.runs import files
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import Manifest, RunFolder, differences, identity
 from jaxformer.runs.stored_model import check_same_shapes, is_run, read_architecture, read_model
 from jaxformer.tasks import task_name
+
+logger = logging.getLogger(__name__)
 
 
 def load(source: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedModel:
@@ -27,10 +33,18 @@ def load(source: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedMod
 
     overrides: settings such as "runtime.precision=float32", or "mesh.tensor=4" to shard it.
     """
-    stored = read_model(source, parse_overrides(overrides))
+    changes = parse_overrides(overrides)
+    stored = read_model(source, changes)
+    for warning in unused_in_inference(changes):
+        logger.warning("%s", warning)
     config = stored.config if overrides or is_run(source) else None
     variables = {"params": stored.params}
-    return LoadedModel(stored.model, variables, stored.tokenizer, stored.labels, config)
+    suggested = None
+    if isinstance(stored.model, LanguageModel | Seq2Seq) and not is_run(source):
+        suggested = read_generation_config(source, isinstance(stored.model, Seq2Seq))
+    return LoadedModel(
+        stored.model, variables, stored.tokenizer, stored.labels, config, Suggestions(suggested)
+    )
 
 
 def save(

@@ -28,19 +28,24 @@ def command(
         float | None,
         typer.Option(help="Sample from the likeliest tokens with this total probability."),
     ] = None,
-    repetition_penalty: lines.RepetitionPenalty = 1.0,
-    no_repeat_ngram: lines.NoRepeatNgram = 0,
-    min_new_tokens: lines.MinNewTokens = 0,
+    repetition_penalty: lines.RepetitionPenalty = None,
+    no_repeat_ngram: lines.NoRepeatNgram = None,
+    min_new_tokens: lines.MinNewTokens = None,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same text.")] = 0,
     beam_size: Annotated[
-        int, typer.Option(min=1, help="Above 1, use beam search instead of sampling.")
-    ] = 1,
+        int | None,
+        typer.Option(min=1, help="Above 1, use beam search instead of sampling.", show_default="1"),
+    ] = None,
     length_penalty: Annotated[
-        float, typer.Option(help="In beam search, a higher value favours longer outputs.")
-    ] = 1.0,
+        float | None,
+        typer.Option(
+            help="In beam search, a higher value favours longer outputs.", show_default="1"
+        ),
+    ] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Put the prompt in the tokenizer's chat template.")
     ] = False,
+    generation_config: lines.GenerationConfig = None,
     as_json: common.Json = False,
     plugins: common.Plugins = None,
 ) -> None:
@@ -63,8 +68,11 @@ def command(
         "min_new_tokens": min_new_tokens,
         "seed": seed,
         "chat": chat,
+        "generation_config": generation_config,
     }
-    if beam_size == 1 and not as_json:
+    # Only `generate` can search, or tell the user how to get the search that a model suggests.
+    suggested = generation_config is not False and "beam_size" in loaded.suggestions.config.settings
+    if (beam_size == 1 or (beam_size is None and not suggested)) and not as_json:
         for piece in loaded.stream(prompt, **options):
             lines.write(piece)
         lines.write("\n")

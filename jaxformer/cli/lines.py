@@ -16,11 +16,24 @@ Encoding = Annotated[
 ]
 JsonLines = Annotated[bool, typer.Option("--json", help="Print a JSON line for each input line.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="The most lines to compute at once.")]
-MinNewTokens = Annotated[int, typer.Option(min=0, help="Do not end before this many tokens.")]
-NoRepeatNgram = Annotated[
-    int, typer.Option(min=0, help="Never repeat an n-gram of this many tokens; 0 turns this off.")
+MinNewTokens = Annotated[
+    int | None, typer.Option(min=0, help="Do not end before this many tokens.", show_default="0")
 ]
-RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, discourages repeated tokens.")]
+NoRepeatNgram = Annotated[
+    int | None,
+    typer.Option(min=0, help="Never repeat an n-gram of this many tokens.", show_default="0, off"),
+]
+RepetitionPenalty = Annotated[
+    float | None, typer.Option(help="Above 1, discourages repeated tokens.", show_default="1")
+]
+GenerationConfig = Annotated[
+    bool | None,
+    typer.Option(
+        "--generation-config/--no-generation-config",
+        help="Apply the settings in the model's generation_config.json, or ignore them quietly.",
+        show_default="warn of them",
+    ),
+]
 
 # Piped lines are gathered in this number, so that those of like length can share a batch.
 GATHERED = 2048

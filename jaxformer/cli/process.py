@@ -12,6 +12,8 @@ import os
 import sys
 from typing import Any
 
+from jaxformer.cli.compile_cache import heal_when_warned
+
 logger = logging.getLogger(__name__)
 
 
@@ -33,6 +35,7 @@ def configure(training: bool) -> None:
 
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    heal_when_warned()
     if importlib.util.find_spec("libtpu") and not glob.glob("/dev/accel*") + glob.glob(
         "/dev/vfio/*[0-9]"
     ):

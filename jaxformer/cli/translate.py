@@ -29,11 +29,12 @@ def command(
         int | None,
         typer.Option(min=1, help="The longest output.", show_default="twice the source, plus 10"),
     ] = None,
-    min_new_tokens: lines.MinNewTokens = 0,
-    no_repeat_ngram: lines.NoRepeatNgram = 0,
-    repetition_penalty: lines.RepetitionPenalty = 1.0,
+    min_new_tokens: lines.MinNewTokens = None,
+    no_repeat_ngram: lines.NoRepeatNgram = None,
+    repetition_penalty: lines.RepetitionPenalty = None,
     batch_size: lines.BatchSize = 64,
     encoding: lines.Encoding = None,
+    generation_config: lines.GenerationConfig = None,
     as_json: lines.JsonLines = False,
     plugins: common.Plugins = None,
 ) -> None:
@@ -58,6 +59,7 @@ def command(
             repetition_penalty=repetition_penalty,
             batch_size=batch_size,
             first_line=first_line,
+            generation_config=generation_config,
         )
         if not as_json:
             return [best.text for best, *_ in found]

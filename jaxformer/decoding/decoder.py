@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxformer.config.limits import LIMITS
 from jaxformer.decoding import arguments, beam, generation
 from jaxformer.decoding.arguments import Generative
 from jaxformer.decoding.batches import batches, bucket, column, pad
@@ -25,6 +26,8 @@ Ids = Sequence[int]
 
 BATCH_SIZE = 64
 NEW_TOKENS = 128
+# An encoder-decoder's context does not slide, so its cache must hold all of an output.
+MOST_NEW_TOKENS = 2**17
 # A batch is made smaller when its cache would be larger than this.
 CACHE_BYTES = 1 << 30
 
@@ -49,14 +52,17 @@ class Decoder:
     """A model and its weights, ready to decode. Equal models share their compiled programs.
 
     `context` is the most tokens that a language model reads at once; `config.max_len` by default.
+    A prompt that starts with `opening_ids`, such as <s>, keeps them when the context slides.
     Every method takes the `rules` of `jaxformer.generate`: stop_ids, banned_ids,
     repetition_penalty, no_repeat_ngram and min_new_tokens. Results come without their stop id.
     """
 
-    def __init__(self, model: Generative, variables: Any, context: int | None = None) -> None:
+    def __init__(
+        self, model: Generative, variables: Any, context: int | None = None, opening_ids: Ids = ()
+    ) -> None:
         arguments.check_decodes(model)
         self.model, self.variables = model, prepare(model, variables)
-        self.context = context or model.config.max_len
+        self.context, self._opening = context or model.config.max_len, list(opening_ids)
         self.vocab_size = arguments.output_size(model)
         self.translates = isinstance(model, Seq2Seq)
         self._positions = model.config.max_len if model.config.position == "learned" else None
@@ -157,6 +163,8 @@ class Decoder:
     ) -> list[list[Hypothesis]]:
         """Each prompt's `n_best` hypotheses, best first. A `beam_size` of 1 is greedy."""
         penalty = beam.check_beams(beam_size, n_best, length_penalty)
+        if beam_size > (most := LIMITS["decoding.beam_size"]):
+            raise InputError(f"beam_size is {beam_size:,}, and the limit is {most:,}. Lower it.")
         start, limits = self._check(prompts, start_ids, max_new_tokens)
         checked = make_processors(self.vocab_size, **rules)
         rooms = [self._room(*pair) for pair in zip(prompts, limits, strict=True)]
@@ -208,6 +216,11 @@ class Decoder:
                 )
         if new is not None:
             arguments.count("max_new_tokens", new)
+        if self.translates and (new or 0) > MOST_NEW_TOKENS:
+            raise InputError(
+                f"max_new_tokens is {new:,}, and an encoder-decoder's limit is "
+                f"{MOST_NEW_TOKENS:,}. Lower it."
+            )
         if start is not None:
             arguments.check_room(self.model, len(start), new or 1)
         return start, [self._limit(len(prompt), start, new) for prompt in prompts]
@@ -223,7 +236,11 @@ class Decoder:
         return wanted if self.translates else min(wanted, self.context - len(window) + 1)
 
     def _slide(self, window: list[int]) -> list[int]:
-        return window[-max(self.context // 2, 1) :]
+        kept = max(self.context // 2, 1)
+        opening = self._opening if window[: len(self._opening)] == self._opening else []
+        if not len(opening) < kept < len(window):
+            return window[-kept:]
+        return opening + window[len(opening) - kept :]
 
     def _batches(
         self,

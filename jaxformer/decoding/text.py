@@ -44,7 +44,7 @@ def encode_texts(
     tokenizer: Any, texts: Sequence[str], most: int, numbers: Sequence[int]
 ) -> list[list[int]]:
     """The ids of each text, cut to `most`. Cuts and unknown characters are reported by number."""
-    encoded = tokenizer.encode_batch(texts)
+    encoded = tokenizer.encode_inputs(texts)
     report_unknown(tokenizer, texts, encoded, numbers)
     long = [i for i, ids in enumerate(encoded) if len(ids) > most]
     if long:
