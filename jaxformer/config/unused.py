@@ -3,9 +3,11 @@
 They give a warning and not an error, since a config that worked must go on working.
 """
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from jaxformer.config import registry
 from jaxformer.config.files import Settings, flatten
 from jaxformer.config.layers import layer_kinds, plugins_of
 from jaxformer.config.model import ModelConfig, RopeScaling
@@ -33,10 +35,20 @@ NEEDS = [
         _in_a_layer(lambda m: m.position == "rope"),
     ),
     Needs(
-        "model.rope_scaling.original_max_len model.rope_scaling.low_frequency_factor "
-        "model.rope_scaling.high_frequency_factor",
-        "a model.rope_scaling.kind other than linear",
+        "model.rope_scaling.original_max_len",
+        "model.rope_scaling.kind=llama3 or yarn",
         _in_a_layer(lambda m: m.rope_scaling and m.rope_scaling.kind != "linear"),
+    ),
+    Needs(
+        "model.rope_scaling.low_frequency_factor model.rope_scaling.high_frequency_factor",
+        "model.rope_scaling.kind=llama3",
+        _in_a_layer(lambda m: m.rope_scaling and m.rope_scaling.kind == "llama3"),
+    ),
+    Needs(
+        "model.rope_scaling.beta_fast model.rope_scaling.beta_slow model.rope_scaling.truncate "
+        "model.rope_scaling.attention_factor",
+        "model.rope_scaling.kind=yarn",
+        _in_a_layer(lambda m: m.rope_scaling and m.rope_scaling.kind == "yarn"),
     ),
     Needs(
         "model.sinusoid_layout",
@@ -51,6 +63,28 @@ NEEDS = [
     Needs("model.norm_eps", "a norm", _in_a_layer(lambda m: m.norm != "none" or m.qk_norm)),
     Needs("model.qk_norm_span", "model.qk_norm=true", _in_a_layer(lambda m: m.qk_norm)),
     Needs("model.pooler_activation", "model.pooler=true", lambda c: c.model.pooler),
+    Needs("model.latent", "model.attention=latent", _in_a_layer(lambda m: m.attention == "latent")),
+    Needs(
+        "model.gated_delta",
+        "model.attention=gated_delta",
+        _in_a_layer(lambda m: m.attention == "gated_delta"),
+    ),
+    Needs(
+        "model.kv_heads model.qk_norm",
+        "a layer with standard attention",
+        _in_a_layer(lambda m: m.attention not in ("latent", "gated_delta")),
+    ),
+    Needs("model.moe", "model.moe.experts", _in_a_layer(lambda m: m.moe.experts)),
+    Needs(
+        "model.moe.balance_over",
+        "a model.moe.balance_loss above 0",
+        _in_a_layer(lambda m: m.moe.balance_loss),
+    ),
+    Needs(
+        "optimizer.balance_rate",
+        "model.moe.balance_bias=true",
+        _in_a_layer(lambda m: m.moe.experts and m.moe.balance_bias),
+    ),
     Needs("model.options", "a variant that a plug-in registers", _in_a_layer(lambda m: False)),
     Needs(
         "model.window",
@@ -63,7 +97,12 @@ NEEDS = [
         lambda c: c.data.tokenizer == "bpe" and not c.init_from,
     ),
     Needs("data.recall", "data.train=recall", lambda c: c.data.train == "recall"),
-    Needs("optimizer.momentum", "optimizer.name=muon", lambda c: c.optimizer.name != "adamw"),
+    Needs(
+        "optimizer.options",
+        "an optimizer that a plug-in registers",
+        lambda c: registry.registered("optimizer", c.optimizer.name),
+    ),
+    Needs("optimizer.momentum", "optimizer.name=muon", lambda c: c.optimizer.name == "muon"),
     Needs(
         "optimizer.decay_fraction optimizer.final_rate_scale",
         "a cosine or linear optimizer.schedule",
@@ -89,8 +128,19 @@ def unused_settings(config: RunConfig, given: Settings, ignored: Collection[str]
 
     `ignored` lists the keys and sections that its task never reads.
     """
+    sentences = _unused(config, flatten(given), ignored)
+    shared = flatten(to_dict(config.model), "model.")
+    for layer in layer_kinds(config.model) if "model" in given else ():
+        own = flatten(to_dict(layer), "model.")
+        changed = [key for key, value in own.items() if value != shared.get(key)]
+        found = _unused(dataclasses.replace(config, model=layer), changed, ignored)
+        sentences += [f"In a layer that sets it, {sentence}" for sentence in found]
+    return list(dict.fromkeys(sentences))
+
+
+def _unused(config: RunConfig, keys: Iterable[str], ignored: Collection[str]) -> list[str]:
     values, sentences = flatten(to_dict(config)), []
-    for key in flatten(given):
+    for key in keys:
         if values.get(key) == _default(key):
             continue
         if _among(key, ignored):

@@ -14,8 +14,8 @@ from jaxformer.runs.folder import Manifest, RunFolder
 @pytest.mark.parametrize("key", " ".join(LIMITS).split())
 def test_an_absurd_size_is_refused(key):
     assert key in all_keys(RunConfig)
-    with pytest.raises(InputError, match=rf"{key} (is 1,000,000,000,000|\(1000000000000\))"):
-        load_config("translation-tiny", [f"{key}=1e12"])
+    with pytest.raises(InputError, match=f"{key} is 1,000,000,000,000"):
+        load_config("translation-tiny", ["model.moe.shared_experts=1", f"{key}=1e12"])
 
 
 def test_a_model_of_absurd_depth_or_a_batch_of_absurd_size_is_refused():

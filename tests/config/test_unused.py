@@ -40,6 +40,9 @@ def test_no_preset_has_one(preset):
         ("model.relative_buckets=16", "model.position=relative"),
         ("model.sinusoid_layout=halves", "model.position=sinusoidal"),
         ("model.window=64", "model.max_len=65"),
+        ("model.moe.top_k=1", "model.layer_pattern=[{}, {moe.experts: 4}]"),
+        ("model.latent.rank=8", "model.attention=latent"),
+        ("model.gated_delta.convolution=2", "model.attention=gated_delta"),
         ("data.vocab_size=500", "data.tokenizer=bpe"),
         ("optimizer.momentum=0.5", "optimizer.name=muon"),
     ],
@@ -65,6 +68,13 @@ def test_what_a_task_ignores_does_not_change_its_model(task):
     others = {"pooling": "first", "pooler": True, "pooler_activation": "relu"}
     keys = [key.removeprefix("model.") for key in task.ignored_settings if "model." in key]
     assert program(**{key: others.get(key, 4) for key in keys}) == program()
+
+
+def test_a_setting_within_a_layer_pattern():
+    pattern = "model.layer_pattern=[{}, {rope_base: 500}]"
+    (warning,) = warnings({}, pattern)
+    assert "model.rope_base has no effect" in warning
+    assert warnings({}, pattern, "model.position=rope") == []
 
 
 def test_a_run_reports_them(tiny):
