@@ -13,16 +13,23 @@ import pytest
 import jaxformer as jf
 from jaxformer.config import MeshConfig
 from jaxformer.config.registry import load_plugin
-from jaxformer.distributed.mesh import BatchSharder, build_mesh, distribute
+from jaxformer.distributed.mesh import BatchSharder, build_mesh, distribute, sharded_params
 from jaxformer.planning.memory import device_bytes
 from jaxformer.training import compiled_step as programs
 from jaxformer.training.prepared_run import prepare_run
 
 load_plugin(Path(__file__).parent.parent / "plugins" / "gated_attention.py")
 SMALL = {"model.width": 32, "model.heads": 8, "model.attention_dropout": 0.1}
+# A tensor axis of 2 takes whole experts, and one of 8 a slice of each. The shared one is dense.
+EXPERTS = {"experts": 4, "shared_experts": 1, "balance_bias": True}
 VARIANTS = {
     "lm": {"model.attention": "gated", "model.position": "rope", "train.micro_batches": 2},
-    "classification": {"model.kv_heads": 2, "model.position": "relative", "runtime.scan": True},
+    "classification": {
+        "model.kv_heads": 2,
+        "model.position": "relative",
+        "runtime.scan": True,
+        "model.moe": EXPERTS,
+    },
     "translation": {"model.ffn": "swiglu", "model.tie_embeddings": True, "runtime.remat": True},
 }
 
@@ -54,11 +61,19 @@ def one_step(tiny, random_variables):
 @pytest.mark.parametrize("task", VARIANTS)
 def test_every_layout_gives_the_single_device_loss_and_gradients(task, layout, one_step):
     (expected, expected_grads), (found, grads) = one_step(task, (1, 1, 1)), one_step(task, layout)
-    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    for name in {"loss", "balance_loss", "expert_load"} & set(expected):
+        assert found[name] == pytest.approx(expected[name], rel=1e-5)
     scale = max(abs(g).max() for g in expected_grads)
     assert scale > 0.01
     for grad, expected_grad in zip(grads, expected_grads, strict=True):
         np.testing.assert_allclose(grad, expected_grad, atol=1e-5 * scale, rtol=0)
+
+
+def test_each_device_holds_its_share_of_the_experts():
+    model = jf.LanguageModel(jf.ModelConfig(moe={"experts": 8}))
+    params = sharded_params(model, build_mesh(MeshConfig(fsdp=2, tensor=4)))
+    kernel = params["decoder"]["blocks"]["ffn"]["experts"]["up"]["kernel"]
+    assert kernel.sharding.shard_shape(kernel.shape) == (4, 2, 96, 768)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
