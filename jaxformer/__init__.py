@@ -31,6 +31,7 @@ _HOMES = {
     "evaluate": "api",
     "inspect": "api.inspection",
     "load": "api",
+    "report": "api",
     "save": "api",
     "train": "api",
 }

@@ -59,7 +59,7 @@ def test_the_public_names():
         *("LanguageModel", "Classifier", "Encoder", "Seq2Seq"),
         *("init_cache", "generate", "beam_search", "trace", "check", "inspect"),
         *("TrainState", "make_train_step", "cross_entropy"),
-        *("train", "ablate", "evaluate", "load", "save"),
+        *("train", "ablate", "report", "evaluate", "load", "save"),
     }
     assert all(callable(getattr(jf, name)) for name in jf.__all__)
 

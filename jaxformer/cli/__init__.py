@@ -10,6 +10,7 @@ from jaxformer.cli.common import guarded
 
 COMMANDS = (
     "ablate",
+    "report",
     "train",
     "prepare",
     "evaluate",

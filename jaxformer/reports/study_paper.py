@@ -51,12 +51,14 @@ def latex_tables(results: Results) -> str:
         r"\smallskip\centering\footnotesize\setlength{\tabcolsep}{4pt}",
     ]
     for columns in _tables(results):
+        alignments = list(map(_alignment, columns, columns.values()))
+        wraps = [alignment.startswith("p") for alignment in alignments]
         body = [
-            " & ".join(map(_latex_cell, columns, cells)) + r" \\"
+            " & ".join(map(_latex_cell, wraps, columns, cells)) + r" \tabularnewline"
             for cells in zip(*columns.values(), strict=True)
         ]
         lines += [
-            rf"\begin{{tabular}}{{{''.join(map(_alignment, columns, columns.values()))}}}",
+            rf"\begin{{tabular}}{{{''.join(alignments)}}}",
             r"\toprule",
             " & ".join(map(escaping.latex, columns)) + r" \\",
             r"\midrule",
@@ -124,12 +126,12 @@ def _comparisons(rows: Sequence[Row | EffectRow]) -> Columns:
 def _alignment(header: str, cells: list[str]) -> str:
     if header not in _TEXT_COLUMNS:
         return "r"
-    share = 0.45 if header == "Effect" else 0.16
+    share = 0.45 if header == "Effect" else 0.2
     return rf"p{{{share}\linewidth}}" if max(map(len, cells)) > _LONG_CELL else "l"
 
 
-def _latex_cell(header: str, cell: str) -> str:
+def _latex_cell(wraps: bool, header: str, cell: str) -> str:
     if header in _TEXT_COLUMNS:
-        return escaping.latex(cell)
+        return r"\raggedright " * wraps + escaping.latex(cell)
     # Maths gives a true minus sign. A comma in braces takes no space after it.
     return "--" if cell == study_text.MISSING else "$" + re.sub(r",(?=\d)", "{,}", cell) + "$"

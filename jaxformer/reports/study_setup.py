@@ -14,7 +14,7 @@ def setup(results: Results) -> dict[str, str]:
     data, model, train, optimizer = (base[key] for key in ("data", "model", "train", "optimizer"))
     held_out = data[results["split"]]
     # These were measured on the baseline, which may itself change the base run.
-    whose = f" in {first['name']}" if first["changes"] else ""
+    whose = " in the baseline" if first["changes"] else ""
     rates = [f"{trial['learning_rate']:g}" for trial in first["sweep"] or ()]
     facts: dict[str, list[Any]] = {
         "Data": [

@@ -1,5 +1,6 @@
 """A run's folder: which run it holds, and whether another may carry on in it."""
 
+import contextlib
 import dataclasses
 import os
 from typing import Any
@@ -156,7 +157,8 @@ def study_reader_version(study: str | os.PathLike[str]) -> int | None:
     for variant in sorted(runs.iterdir()) if runs.is_dir() else ():
         for seed in sorted(variant.iterdir()) if variant.is_dir() else ():
             if seed.is_dir() and (folder := RunFolder(seed)).holds_run():
-                return folder.settings()["data"]["reader_version"]
+                with contextlib.suppress(InputError, KeyError):  # The study sets that run aside.
+                    return folder.settings()["data"]["reader_version"]
     return None
 
 

@@ -28,12 +28,14 @@ class Variant:
     programs: list[CompiledStep]
 
 
-def expand(base: Settings, changes: dict[str, Settings]) -> list[Variant]:
+def expand(
+    base: Settings, changes: dict[str, Settings], roles_by_name: bool = False
+) -> list[Variant]:
     """Prepares each variant's data, and shares the devices out among the variants."""
     variants = []
     for index, (name, change) in enumerate(changes.items()):
         try:
-            job = prepare_run(merge(base, change))
+            job = prepare_run(merge(base, change), roles_by_name=roles_by_name)
             counts = device_counts(job.config.mesh, jax.local_device_count(), jax.device_count())
             programs = on_fewest(counts, functools.partial(_programs, job, index, len(changes)))
         except InputError as error:

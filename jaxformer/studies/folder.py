@@ -28,6 +28,7 @@ _REPORTS = ("results.csv", "runs.csv", "report.html", "report.md", "table.tex", 
 def base_identity(base: PreparedRun) -> Settings:
     """Seeds, variants and plugins may come and go. The base run and its data may not."""
     fixed = {k: v for k, v in base.identity.items() if k != "seed" and SOURCE_OF not in k}
+    fixed.pop("optimizer.infer_roles", None)  # It follows from a plug-in's weights.
     return fixed | {"train.steps": base.config.train.steps}
 
 

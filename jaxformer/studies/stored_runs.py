@@ -1,5 +1,6 @@
 """The runs that a study's folder holds, read with no plug-in and no data."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -11,6 +12,7 @@ from typing import Any
 from etils import epath
 
 from jaxformer.config import Settings
+from jaxformer.config.plugins import SOURCE_OF
 from jaxformer.errors import InputError
 from jaxformer.runs import files
 from jaxformer.runs.folder import Manifest, RunFolder
@@ -79,6 +81,17 @@ def read_run(root: epath.Path, path: str) -> StoredRun | None:
     return StoredRun(
         path, folder, settings, manifest, read_result(folder.path), read_record(folder)
     )
+
+
+def has_first_release_plugins(root: epath.Path) -> bool:
+    """Whether some run with plug-ins was trained when a weight's name chose its optimizer."""
+    for path in run_paths(root):
+        with contextlib.suppress(InputError):  # A damaged run is dealt with later.
+            run = read_run(root, path)
+            plugins = run and any(name.startswith(SOURCE_OF) for name in run.manifest.hashes)
+            if run and plugins and "infer_roles" not in run.settings["optimizer"]:
+                return True
+    return False
 
 
 def read_result(run: epath.Path) -> dict[str, Any] | None:

@@ -24,6 +24,7 @@ from jaxformer.runs.folder import RunFolder
 from jaxformer.runs.results import environment
 from jaxformer.studies import folder as stored
 from jaxformer.studies.expansion import Variant, choose_metric, expand
+from jaxformer.studies.fairness import unasked_differences
 from jaxformer.studies.looks import Look
 from jaxformer.studies.plan import Plan, PlannedVariant
 from jaxformer.studies.results import StudyRuns, score
@@ -31,6 +32,8 @@ from jaxformer.studies.reuse import RunFinder
 from jaxformer.studies.runner import Placed, Runner
 from jaxformer.studies.shards import Shard, train_seeds
 from jaxformer.studies.spreading import SpreadRunner
+from jaxformer.studies.stored_runs import has_first_release_plugins
+from jaxformer.studies.summary import controls
 from jaxformer.training import agreement
 from jaxformer.training.prepared_run import PreparedRun, prepare_run
 from jaxformer.training.progress import Display
@@ -54,7 +57,7 @@ def run_study(
     """
     root, config = files.as_path(out), study.config
     variants, base = agreement.on_every_host(
-        lambda: _prepare(study), lambda prepared: _facts(study, prepared[0], shard)
+        lambda: _prepare(study, root), lambda prepared: _facts(study, prepared[0], shard)
     )
     baseline = variants[0].job
     metric, seeds = choose_metric(config, variants), config.seed_list(baseline.config.seed)
@@ -95,9 +98,9 @@ def run_study(
     return results
 
 
-def _prepare(study: Study) -> tuple[list[Variant], PreparedRun]:
+def _prepare(study: Study, root: epath.Path) -> tuple[list[Variant], PreparedRun]:
     """The variants, and the base run."""
-    variants = expand(study.base, study.variants)
+    variants = expand(study.base, study.variants, roles_by_name=has_first_release_plugins(root))
     return variants, prepare_run(study.base) if variants[0].changes else variants[0].job
 
 
@@ -248,6 +251,8 @@ def _plan(name: str, study: Study, base: PreparedRun, variants: list[Variant], m
     notes = list(dict.fromkeys(note for v in variants for note in v.job.task.corpus.notes))
     for note in notes:
         logger.warning("%s", note)
+    control = controls({variant.name: study.against.get(variant.name) for variant in variants})
+    unasked = unasked_differences(variants, control)
     references = baseline.task.references(config.split)
     return Plan(
         name=name,
@@ -277,6 +282,7 @@ def _plan(name: str, study: Study, base: PreparedRun, variants: list[Variant], m
                 ),
                 kv_cache_bytes=kv_cache_bytes(variant.job.task.model),
                 failed_checks=_check(variant),
+                warnings=unasked.get(variant.name, []),
             )
             for variant in variants
         ],

@@ -92,7 +92,7 @@ def inherit(settings: Settings, parent: RunConfig | None = None) -> Settings:
 
 
 def prepare_run(
-    settings: Settings, folder: RunFolder | None = None, roles_by_name: bool = True
+    settings: Settings, folder: RunFolder | None = None, roles_by_name: bool = False
 ) -> PreparedRun:
     """Checks the settings and prepares the data. A run that `folder` holds keeps its tokenizer.
 

@@ -1,11 +1,13 @@
 import csv
 import io
 import shutil
+import subprocess
 
 import pytest
 from rich.console import Console
 
-from jaxformer.reports import study_text
+from jaxformer.config.variants import grid_cells
+from jaxformer.reports import escaping, study_figures, study_text
 from jaxformer.reports.study import study_files, study_table
 from jaxformer.reports.study_csv import variants_csv as study_csv
 
@@ -122,6 +124,75 @@ def test_studies_with_little_to_show(make_results, study, figures):
     for text in (printed(results), study_csv(results), page.split("<img")[0]):
         assert "full" in text
         assert "None" not in text
+
+
+AWKWARD = r"""[a]*_b_ $x^2$ 50% #1 & {~} \end{table} <i>|"`--' é μP 中"""
+GRID = {"model.norm": ["layernorm", "rmsnorm"], "model.bias": [True, False]}
+CELLS = dict(enumerate({"name": n, "changes": c} for n, c in grid_cells(GRID).items()))
+
+
+@pytest.fixture
+def texts(monkeypatch):
+    """Every report that is text, without the time that figures take."""
+    monkeypatch.setattr(study_figures, "figures", lambda results: {})
+    return lambda results: study_files(results) | {"terminal": printed(results, 200)}
+
+
+def test_every_report_says_what_was_trained_and_what_was_skipped(make_results, texts):
+    found = texts(make_results({1: {"skipped": [17, 0, 0]}}))
+    assert [row["skipped_steps"] for row in csv.DictReader(io.StringIO(found.pop("runs.csv")))][
+        3:5
+    ] == ["17", "0"]
+    assert "17 on seed 0" in found.pop("results.csv")
+    for name, text in found.items():
+        assert "17 on seed 0" in text, name
+        assert "skipped steps" in text.lower(), name
+        opening = text[: text.index("Variant")]
+        for fact in ("shakespeare", "1,924,536 parameters", "1,200 steps", "AdamW", "budget only"):
+            assert fact in opening, name
+        assert name == "terminal" or "jaxformer ablate runs/classic/study.yaml" in opening
+
+
+def test_control_characters_reach_no_report(make_results, texts):
+    for name, text in texts(make_results({1: {"name": "a\x1b[2J\r\nb\u2028"}})).items():
+        assert not {"\x1b", "\r", "\u2028"} & set(text), name
+        assert not name.endswith(".csv") or len(text.splitlines()) in (1 + 6, 1 + 18)
+
+
+def test_a_grid_has_its_effects_and_a_column_for_each_factor(make_results, texts):
+    results = make_results(CELLS, count=4, grid=GRID)
+    found = texts(results)
+    for name in ("terminal", "report.html", "report.md"):
+        assert "norm: rmsnorm vs layernorm × bias: false vs true" in found[name]
+    run = list(csv.DictReader(io.StringIO(found["runs.csv"])))[4]
+    assert (run["model.norm"], run["model.bias"], run["seed"]) == ("layernorm", "false", "1")
+    assert float(run["bits_per_character"]) == results["variants"][1]["values"][1]
+
+
+def test_markdown_shows_a_name_as_written(make_results, texts):
+    from markdown_it import MarkdownIt
+
+    parser = MarkdownIt().enable(["table", "strikethrough"])
+    tokens = parser.parse(texts(make_results({1: {"name": AWKWARD}}))["report.md"])
+    assert [AWKWARD] in [[child.content for child in token.children or ()] for token in tokens]
+    assert escaping.markdown("model.kv_heads=1") == "model.kv_heads=1"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_the_latex_compiles(make_results, tmp_path):
+    edits = CELLS | {1: CELLS[1] | {"name": AWKWARD, "skipped": [1, 0, 0]}}
+    results = make_results(edits, count=4, grid=GRID, name=AWKWARD, notes=[AWKWARD], command="a\nb")
+    (tmp_path / "figures").mkdir()
+    for name, content in study_files(results, for_paper=True).items():
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    bare = r"\documentclass{article}\begin{document}\input{table}\end{document}"
+    (tmp_path / "bare.tex").write_text(bare)
+    for name in ("bare.tex", "report.tex"):
+        command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape"]
+        done = subprocess.run([*command, name], cwd=tmp_path, capture_output=True, timeout=300)
+        assert done.returncode == 0, done.stdout[-2000:].decode(errors="replace")
+    assert len(list(tmp_path.glob("figures/*.svg"))) == 4
 
 
 @pytest.mark.browser

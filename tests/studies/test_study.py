@@ -112,6 +112,7 @@ def test_plugins_a_leak_and_a_divergence_all_reach_the_table(tiny, tmp_path, cli
     assert wild["verdict"] == "diverged"
 
 
+@pytest.mark.slow
 def test_an_edited_plugin_never_returns_the_old_result(study, copy, tmp_path, started):
     values = []
     for factor in (1, 1, 2):
@@ -210,3 +211,23 @@ def test_variants_that_share_a_seed_start_from_the_same_weights(tiny):
             blocks = variant.programs[0].start(3, 0.1, {}).params["decoder"]["blocks"]
         tables.append(np.asarray(blocks["ffn"]["up"]["kernel"])[0])
     np.testing.assert_array_equal(*tables)
+
+
+def test_a_result_stands_without_its_weights(study, copy, started):
+    before = json.loads((copy / "results.json").read_text())["variants"]
+    for checkpoints in list(copy.glob("runs/*/*/checkpoints")):
+        shutil.rmtree(checkpoints)
+    assert (jf.ablate(study, out=copy)["variants"], started) == (before, [])
+    assert before[0]["valid_curve"]["steps"] == [2, 4, 6, 8]
+
+
+def test_an_unresumable_run_is_trained_again_and_need_not_keep_weights(study, copy, started):
+    before = json.loads((copy / "results.json").read_text())["variants"][0]
+    run = copy / before["runs"][1]
+    (run / "result.json").unlink()
+    for part in run.glob("checkpoints/*/info/metadata"):
+        part.write_text("{")
+    after = jf.ablate(study, ["keep_weights=false"], out=copy)["variants"][0]
+    assert (after["values"], [seed for seed, _ in started]) == (before["values"], [1])
+    assert [(copy / path / "checkpoints").exists() for path in after["runs"]] == [True, False]
+    assert len(list(copy.glob("damaged/*/checkpoints"))) == 1
