@@ -70,9 +70,14 @@ NEEDS = [
         _in_a_layer(lambda m: m.attention == "gated_delta"),
     ),
     Needs(
-        "model.kv_heads model.qk_norm",
+        "model.kv_heads model.qk_norm model.attention_gate",
         "a layer with standard attention",
         _in_a_layer(lambda m: m.attention not in ("latent", "gated_delta")),
+    ),
+    Needs(
+        "model.attention_scale model.attention_softcap",
+        "a layer with softmax attention",
+        _in_a_layer(lambda m: m.attention != "gated_delta"),
     ),
     Needs("model.moe", "model.moe.experts", _in_a_layer(lambda m: m.moe.experts)),
     Needs(
