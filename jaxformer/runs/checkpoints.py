@@ -62,6 +62,8 @@ class Checkpoints:
         import orbax.checkpoint as ocp
 
         items: dict[str, Any] = {name: ocp.args.StandardSave(t) for name, t in trees.items()}
+        if _apart():
+            items = {name: ocp.args.PyTreeSave(jax.device_get(t)) for name, t in trees.items()}
         sums = {name: checksum(tree) for name, tree in trees.items()}
         items["info"] = ocp.args.JsonSave(info | {"checksums": sums})
         self._write(
@@ -213,6 +215,10 @@ class Checkpoints:
                 multiprocessing_options=taking_part,
             )
             arrays = ocp.StandardCheckpointHandler(multiprocessing_options=taking_part)
+            if _apart():
+                from jaxformer.runs import host_arrays
+
+                arrays = host_arrays.handler(taking_part)
             info = ocp.JsonCheckpointHandler(multiprocessing_options=taking_part)
             handlers = {"params": arrays, "optimizer": arrays, "info": info}
             self._manager = ocp.CheckpointManager(
@@ -239,10 +245,15 @@ class Checkpoints:
             ) from None
 
 
+def _apart() -> bool:
+    """Whether this is one of several hosts, at work of its own."""
+    return hosts.count() < jax.process_count()
+
+
 def _hosts_taking_part() -> Any:
     from orbax.checkpoint.options import MultiprocessingOptions
 
-    if hosts.count() == jax.process_count():
+    if not _apart():
         return MultiprocessingOptions()
     me = jax.process_index()
     return MultiprocessingOptions(me, {me}, f"host{me}")
