@@ -40,7 +40,7 @@ class SpreadRunner(Runner):
         ]
         if missing := sum(map(len, dealt)):
             logger.info(
-                "%d runs are spread over %d hosts. This one trains %d, and shows only those.",
+                "Of %d runs to spread over %d hosts, this one trains %d, and shows only those.",
                 *(missing, hosts.count(), sum(len(runs) for _, runs in own)),
             )
         with hosts.together():

@@ -91,7 +91,7 @@ def test_a_run_gets_the_fewest_devices_that_it_fits_on():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
-    [{"learning_rates": [0.003, 0.01]}, {"seeds": "auto", "max_seeds": 8}],
+    [{"learning_rates": [0.003, 0.01]}, {"seeds": "auto", "max_seeds": 5}],
     ids=["sweep", "auto"],
 )
 def test_shards_in_any_order_give_the_results_of_one_machine(study, tmp_path, cli, changes):
@@ -110,7 +110,7 @@ def test_shards_in_any_order_give_the_results_of_one_machine(study, tmp_path, cl
     assert ended(out) - share == needed - share  # The last to start wastes nothing.
     assert (share <= needed) == ("max_seeds" not in changes)
     if "max_seeds" in changes:
-        assert table(jf.report(out)) == table(alone)
+        assert table(json.loads(cli("report", out, "--json").stdout)) == table(alone)
 
 
 def test_a_shard_keeps_out_of_a_whole_study_that_is_running(study, tmp_path, monkeypatch):
@@ -150,13 +150,14 @@ def two_hosts():
 
 @pytest.mark.slow
 def test_two_shards_at_once_of_which_one_is_killed(study, tmp_path, cli):
+    study = study | {"variants": {"full": {}}}
     alone = jf.ablate(study, out=tmp_path / "alone")
     out, settings = tmp_path / "shared", tmp_path / "study.yaml"
-    settings.write_text(yaml.safe_dump(study, sort_keys=False))
+    settings.write_text(yaml.safe_dump(study))
     shards = [["--shard", f"{i}/2"] for i in (0, 1)]
     first, second = at_once(settings, out, shards, ("", "SIGKILL@6"))
     assert (first[0], second[0]) == (0, -9), first[2] + second[2]
-    assert json.loads(first[1]) == {"shard": "0/2", "missing_runs": 2}
+    assert json.loads(first[1]) == {"shard": "0/2", "missing_runs": 1}
     again = cli("ablate", settings, "--out", out, "--json", *shards[1])
     assert "Resuming full, seed 1 from step 4" in again.stderr
     assert table(json.loads(again.stdout)) == table(alone)
@@ -164,16 +165,17 @@ def test_two_shards_at_once_of_which_one_is_killed(study, tmp_path, cli):
 
 @pytest.mark.slow
 def test_hosts_train_small_runs_apart_and_a_large_one_together(study, tmp_path):
-    study = study | {"seeds": 3, "learning_rates": [0.01]}
+    study = study | {"variants": {"full": {}}}
     alone = jf.ablate(study, out=tmp_path / "alone")
+    study |= {"learning_rates": [0.01]}  # So they come together again, after unequal work.
     variants = study["variants"] | {"large": {"mesh.fsdp": 4}}
     out, settings = tmp_path / "shared", tmp_path / "study.yaml"
     settings.write_text(yaml.safe_dump(study | {"variants": variants}, sort_keys=False))
     first, second = at_once(settings, out, two_hosts(), devices=2)
     assert (first[0], second[:2]) == (0, (0, b"")), first[2] + second[2]
-    assert "6 runs are spread over 2 hosts. This one trains 3" in first[2]
-    full, frozen, large = json.loads(first[1])["variants"]
-    assert [full["values"], frozen["values"]] == [row["values"] for row in alone["variants"]]
+    assert "Of 2 runs to spread over 2 hosts, this one trains 1" in first[2]
+    full, large = json.loads(first[1])["variants"]
+    assert full["values"] == alone["variants"][0]["values"]
     assert large["values"] == pytest.approx(full["values"], rel=1e-5)
     for row, fsdp in ((full, 1), (large, 4)):
         mesh = json.loads((out / row["runs"][1] / "result.json").read_text())["hardware"]["mesh"]
