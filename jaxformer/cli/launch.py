@@ -83,7 +83,7 @@ def command(
     kind, lacking = find_slice(tpu) if tpu else None, []
     if arguments and out:
         arguments, given = _parse_worker_command(context, arguments, out)
-        lacking = rehearse(arguments[0], given, None if action == "run" else copy or [])
+        lacking = rehearse(arguments[0], given, None if action == "run" else copy or [], kind)
     if not dry_run and not shutil.which("gcloud"):
         raise InputError("gcloud is not on PATH. Install the Google Cloud CLI, or use --dry-run.")
     if kind and not os.environ.get("SSH_AUTH_SOCK"):

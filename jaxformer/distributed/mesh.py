@@ -19,19 +19,25 @@ from jaxformer.nn.axes import MESH_AXES, RULES, partition_spec
 def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     """A mesh of all `devices`, by default those of every host."""
     devices = list(jax.devices() if devices is None else devices)
-    data = config.data or max(1, len(devices) // (config.fsdp * config.tensor))
-    shape = (data, config.fsdp, config.tensor)
-    if np.prod(shape) != len(devices):
-        raise InputError(
-            f"The mesh needs {np.prod(shape)} devices (data {data} × fsdp {config.fsdp} × tensor "
-            f"{config.tensor}), but there {'is' if len(devices) == 1 else 'are'} {len(devices)}. "
-            "Change the mesh; mesh.data=null takes whatever the other two leave."
-        )
+    shape = mesh_shape(config, len(devices))
     if devices[0].platform != "tpu" or len(devices) == 1:
         grid = np.array(devices).reshape(shape)
     else:  # Keeps the axes that talk the most on neighbouring chips.
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * 3)
+
+
+def mesh_shape(config: MeshConfig, devices: int) -> tuple[int, int, int]:
+    """The sizes of the data, fsdp and tensor axes over that many devices."""
+    data = config.data or max(1, devices // (config.fsdp * config.tensor))
+    shape = (data, config.fsdp, config.tensor)
+    if np.prod(shape) != devices:
+        raise InputError(
+            f"The mesh needs {np.prod(shape)} devices (data {data} × fsdp {config.fsdp} × tensor "
+            f"{config.tensor}), but there {'is' if devices == 1 else 'are'} {devices}. "
+            "Change the mesh; mesh.data=null takes whatever the other two leave."
+        )
+    return shape
 
 
 def batch_shards(mesh: Mesh) -> int:

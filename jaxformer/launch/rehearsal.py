@@ -14,6 +14,7 @@ from jaxformer.config import RunConfig, Settings, from_dict, presets, read_setti
 from jaxformer.config.files import flatten, merge, parse_overrides
 from jaxformer.config.registry import load_plugin
 from jaxformer.config.schema import all_keys
+from jaxformer.config.slices import Slice
 from jaxformer.config.study import read_study
 from jaxformer.data.datasets.named import DATA_SETS
 from jaxformer.errors import InputError, suggest
@@ -23,13 +24,15 @@ logger = logging.getLogger(__name__)
 _DATA_KEYS = ("data.train", "data.valid", "data.test")
 
 
-def rehearse(command: str, given: Mapping[str, Any], copies: list[str] | None) -> list[str]:
+def rehearse(
+    command: str, given: Mapping[str, Any], copies: list[str] | None, tpu: Slice | None
+) -> list[str]:
     """Raises if the config or a plug-in is wrong. Returns the files that the workers would lack.
 
     given: the command's parsed arguments. copies: what the workers get, or None to take the
-    current folder for theirs.
+    current folder for theirs. tpu: the slice that the mesh must suit, if it is known.
     """
-    rehearsal = _Rehearsal(copies or [])
+    rehearsal = _Rehearsal(copies or [], tpu)
     with contextlib.nullcontext() if copies is None else _workers_folder(copies):
         rehearsal.check(command, given)
     return list(dict.fromkeys(rehearsal.lacking))
@@ -57,8 +60,21 @@ def _mirror(source: str | Path, target: str | Path) -> None:
     (shutil.copyfile if is_config else os.symlink)(source, target)
 
 
+def _mesh(config: RunConfig, tpu: Slice, in_study: bool) -> Any:
+    """The shape of the run's mesh on the slice, with no devices."""
+    from jax.sharding import AbstractMesh
+
+    from jaxformer.distributed.mesh import mesh_shape
+    from jaxformer.nn.axes import MESH_AXES
+    from jaxformer.planning.placement import device_counts
+
+    chips = device_counts(config.mesh, tpu.chips_per_host, tpu.chips)[0] if in_study else tpu.chips
+    return AbstractMesh(mesh_shape(config.mesh, chips), MESH_AXES)
+
+
 class _Rehearsal:
-    def __init__(self, copies: list[str]) -> None:
+    def __init__(self, copies: list[str], tpu: Slice | None) -> None:
+        self._tpu = tpu
         self._fetched = {Path(copy).name for copy in copies if copy.startswith("gs://")}
         self._mounted: set[str] = set()
         self.lacking: list[str] = []
@@ -87,7 +103,7 @@ class _Rehearsal:
             study = read_study(source, overrides)
             for name, changes in study.variants.items():
                 try:
-                    self._check_run(merge(study.base, changes))
+                    self._check_run(merge(study.base, changes), in_study=True)
                 except InputError as error:
                     raise InputError(f"In the variant {name!r}: {error}") from None
 
@@ -97,8 +113,9 @@ class _Rehearsal:
                 raise InputError(f"Unknown key {key!r}. {suggest(key, all_keys(RunConfig))}")
         self._look_for_data(changes)
 
-    def _check_run(self, settings: Settings) -> None:
+    def _check_run(self, settings: Settings, in_study: bool = False) -> None:
         from jaxformer.api.resolve import without_data
+        from jaxformer.distributed.mesh import check_batch_divides, check_model_divides
         from jaxformer.models import param_shapes
         from jaxformer.tasks import TASKS
 
@@ -108,6 +125,11 @@ class _Rehearsal:
             config, model = without_data(settings)
             TASKS[config.task].check(config)
             param_shapes(model)  # This traces the plug-ins' code.
+        if self._tpu:
+            mesh = _mesh(config, self._tpu, in_study)
+            check_batch_divides(config, mesh)
+            if not settings.get("init_from"):
+                check_model_divides(config.model, mesh)
         if not flatten(settings).get("data.train"):
             raise InputError("There is no training data. Set data.train=FILE, or a named data set.")
         self._look_for_data(flatten(settings))

@@ -223,6 +223,8 @@ ABLATE = ["--copy=study.yaml", "--copy=corpus.txt", "--", "ablate", "study.yaml"
         ([*WATCH, "--", "generate", "x"], "Run generate on this machine"),
         ([*WATCH, "--", "train", "lm-tny"], "lm-tiny"),
         ([*WATCH, "--", "train", "lm-tiny", "model.widht=8"], "width"),
+        ([*WATCH, "--", "train", "lm-tiny", "train.batch_size=8"], "multiple of 16"),
+        ([*WATCH, "--", "ablate", "mesh.fsdp=32"], "there are 16"),
         ([*WATCH, "--", "train", "lm-tiny", "--no-such"], "--no-such"),
         ([*WATCH, "--", "train", "lm-tiny", "--out=gs://c"], "Leave --out"),
         ([*WATCH, "--copy=study.yaml", "--", "study.yaml"], "This is a study"),
