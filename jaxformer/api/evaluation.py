@@ -10,6 +10,7 @@ import jax
 
 from jaxformer.config.files import Overrides, parse_overrides
 from jaxformer.config.plugins import stored_plugin_hashes
+from jaxformer.config.run import DecodingConfig
 from jaxformer.config.unused import unused_in_inference
 from jaxformer.data import Corpus
 from jaxformer.data.data_files import read_splits
@@ -23,7 +24,8 @@ from jaxformer.distributed.mesh import (
     shardings,
 )
 from jaxformer.errors import InputError
-from jaxformer.models import Encoder
+from jaxformer.hub.generation_config import read_generation_config
+from jaxformer.models import Encoder, Seq2Seq
 from jaxformer.runs import files
 from jaxformer.runs.checkpoints import checksum
 from jaxformer.runs.folder import RunFolder
@@ -77,6 +79,20 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
     return files.finite(scores)
 
 
+def _warn_of_suggestions(model: str | os.PathLike[str], decoding: DecodingConfig) -> None:
+    """A published score may rest on the checkpoint's own decoding settings."""
+    used = {"beam_size": decoding.beam_size, "length_penalty": decoding.length_penalty}
+    suggested = read_generation_config(model, encoder_decoder=True).settings
+    other = [f"{k}={v}" for k, v in suggested.items() if k != "max_new_tokens" and used.get(k) != v]
+    if other:
+        logger.warning(
+            "This model's generation config suggests %s, but evaluation uses only "
+            "decoding.beam_size=%d and decoding.length_penalty=%g. `jaxformer translate "
+            "--generation-config` applies the suggestions.",
+            *(", ".join(other), *used.values()),
+        )
+
+
 def _training_columns(run: str | os.PathLike[str], new_files: bool) -> Columns | None:
     """The columns that a run was trained on, which the files that it is scored on must follow."""
     config, recorded = read_architecture(run).config, RunFolder(run).manifest().columns
@@ -108,6 +124,8 @@ def _prepare(model: str | os.PathLike[str], stored: StoredModel, splits: list[st
         columns=_training_columns(model, new_files=bool(splits)) if is_run(model) else None,
     )
     corpus.report()
+    if isinstance(stored.model, Seq2Seq) and not is_run(model):
+        _warn_of_suggestions(model, config.decoding)
     if is_run(model) and not splits:
         then = RunFolder(model).manifest().hashes
         for split, digest in corpus.hashes.items():

@@ -1,15 +1,19 @@
 """The model that a config, a run or a hub name describes, without any weights."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 
 from jaxformer.config import RunConfig, Settings, from_dict, presets, read_settings
 from jaxformer.config.files import Overrides, Source, parse_overrides
+from jaxformer.config.unused import unused_settings
 from jaxformer.models import Model
 from jaxformer.runs.stored_model import read_architecture
 from jaxformer.tasks import TASKS
 from jaxformer.training.prepared_run import inherit, with_vocabulary
+
+logger = logging.getLogger(__name__)
 
 
 def is_config(source: str | os.PathLike[str]) -> bool:
@@ -27,8 +31,11 @@ def architecture(source: str | os.PathLike[str], overrides: Overrides = ()) -> M
     """
     if not is_config(source):
         return read_architecture(source, parse_overrides(overrides)).model
-    settings = inherit(read_settings(source, overrides))
+    asked = read_settings(source, overrides)
+    settings = inherit(asked)
     config = from_dict(RunConfig, settings)
+    for warning in unused_settings(config, asked, TASKS[config.task].ignored_settings):
+        logger.warning("%s", warning)
     sized = "vocab_size" in (settings.get("model") or {})
     task = TASKS[config.task]
     if config.data.train is None or (sized and not task.has_labels):

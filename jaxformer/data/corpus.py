@@ -41,10 +41,14 @@ class Corpus:
 
     def report(self) -> None:
         """Logs what was read, and every warning."""
-        for name, origin in self.origins.items():
-            logger.info("%s: read from %s", name, origin)
+        self.report_origins()
         for note in self.notes:
             logger.warning("%s", note)
+
+    def report_origins(self) -> None:
+        """Logs the files and columns that each split was read from."""
+        for name, origin in self.origins.items():
+            logger.info("%s: read from %s", name, origin)
 
     def check_fits(self, vocab_size: int) -> None:
         """Raises if a split holds a token for which a table of `vocab_size` rows has no row."""

@@ -249,6 +249,7 @@ def _plan(name: str, study: Study, base: PreparedRun, variants: list[Variant], m
     """The plan, with every variant checked, and as yet no command and no run placed."""
     config, baseline = study.config, variants[0].job
     notes = list(dict.fromkeys(note for v in variants for note in v.job.task.corpus.notes))
+    baseline.task.corpus.report_origins()
     for note in notes:
         logger.warning("%s", note)
     control = controls({variant.name: study.against.get(variant.name) for variant in variants})

@@ -128,6 +128,8 @@ def prepare_run(
     if parent is not None and _same_labels(parent, corpus) and config.data.reader_version > 1:
         # Its head stays useful only if the classes keep their order.
         corpus = TASKS[config.task].prepare_data(config, tokenizer=tokenizer, labels=parent.labels)
+    if parent is not None and parent.config.data.train is not None and not orphan:
+        corpus.notes.extend(_swapped_columns(RunFolder(str(source)), corpus))
     config = with_vocabulary(config, settings, corpus.tokenizer.vocab_size)
     model = TASKS[config.task].build_model(config, len(corpus.labels or ()))
     if folder is not None:
@@ -153,6 +155,18 @@ def prepare_run(
         hashes["initial weights"] = digest.hexdigest()
     computation = trace_computation(task) if stored_plugin_hashes(config) else None
     return PreparedRun(config, task, initial, hashes, computation)
+
+
+def _swapped_columns(parent: RunFolder, corpus: Corpus) -> list[str]:
+    """A warning if fine-tuning would run in the other direction, which may not be meant."""
+    then, now = parent.manifest().columns or {}, corpus.columns or {}
+    if then == now or list(then.values()) != list(now.values())[::-1] or len(then) < 2:
+        return []
+    role, names = next(iter(then.items()))
+    return [
+        f"The columns are the other way round from those that {parent.path} was trained on. To "
+        f"keep its direction, set data.{role}_column={names[0]}."
+    ]
 
 
 def _same_labels(parent: StoredModel, corpus: Corpus) -> bool:
@@ -193,9 +207,10 @@ def _inherited_tokenizer(
     parent: StoredModel, config: RunConfig, settings: Settings
 ) -> Tokenizer | None:
     asked = (settings.get("data") or {}).get("tokenizer", "char")
-    if config.data.reader_version == 1 and config.init_from and not is_run(config.init_from):
+    imported = parent.config.data.train is None and not is_run(str(config.init_from))
+    if imported and config.data.reader_version == 1:
         with contextlib.suppress(InputError):  # A checkpoint need not have a tokenizer.
-            return load_tokenizer(config.init_from, config.data)
+            return load_tokenizer(str(config.init_from), config.data)
     if parent.tokenizer is None and asked in ("char", "bpe"):
         raise InputError(
             f"{config.init_from} has no tokenizer. Set data.tokenizer to the one it belongs to."
