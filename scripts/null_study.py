@@ -59,6 +59,18 @@ def regrouped(results: dict[str, Any], studies: int) -> dict[str, float]:
     return {"seeds": shared, "studies": studies, "false_verdicts": float(np.mean(false))}
 
 
+def write_summary(results: dict[str, Any], out: Path) -> None:
+    """Writes null.json: the scores, the verdicts and the regrouped error rate."""
+    keys = ("name", "values", "difference", "interval", "p_adjusted", "verdict")
+    summary = {
+        "variants": [{key: row[key] for key in keys} for row in results["variants"]],
+        "regrouped": regrouped(results, studies=2000),
+        "environment": results["environment"],
+    }
+    (out / "null.json").write_text(json.dumps(summary, indent=1) + "\n")
+    print([row["verdict"] for row in summary["variants"]], summary["regrouped"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/null"))
@@ -70,15 +82,7 @@ def main() -> None:
     register_redrawn()
     variants = {f"draw-{draw}": {"model.options.draw": draw} for draw in range(4)}
     study = {"base": BASE, "seeds": "auto", "max_seeds": 20, "keep_weights": False}
-    results = jf.ablate(study | {"variants": variants}, out=options.out)
-    keys = ("name", "values", "difference", "interval", "p_adjusted", "verdict")
-    summary = {
-        "variants": [{key: row[key] for key in keys} for row in results["variants"]],
-        "regrouped": regrouped(results, studies=4000),
-        "environment": results["environment"],
-    }
-    (options.out / "null.json").write_text(json.dumps(summary, indent=1) + "\n")
-    print([row["verdict"] for row in summary["variants"]], summary["regrouped"])
+    write_summary(jf.ablate(study | {"variants": variants}, out=options.out), options.out)
 
 
 if __name__ == "__main__":

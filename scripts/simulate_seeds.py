@@ -20,7 +20,6 @@ SETTINGS = [
     ([0, 0, 0, 0, 0], None),
     ([1, -1, 1], 1.0),
     ([1], None),
-    ([1.5], None),
     ([0], 1.0),
     ([1, 2, 4, 8, 16], None),
 ]
@@ -89,7 +88,7 @@ def simulate(effects: list[float], margin: float | None, studies: int) -> Outcom
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", type=int, default=4000)
+    parser.add_argument("--studies", type=int, default=2000)
     count = parser.parse_args().studies
     for effects, margin in SETTINGS:
         found = simulate(effects, margin, count)

@@ -115,7 +115,9 @@ def read_study(
     else:
         path = find_file(source, "studies").resolve()
         values, near = parse_yaml(path.read_bytes(), path), path.parent
-    changes = parse_overrides(overrides)
+    if not isinstance(overrides, Mapping):
+        overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    changes = parse_overrides(overrides) | _empty_variants(overrides)
     listed = values.pop("variants", None)
     base = _read_base(changes.pop("base", values.pop("base", {})), near)
 
@@ -139,6 +141,14 @@ def read_study(
         logger.warning("max_seeds has no effect without seeds=auto.")
     _check_shared(config, found)
     return Study(config, base, found.changes, found.against, found.grid)
+
+
+def _empty_variants(overrides: Overrides) -> Settings:
+    """`variants.NAME={}` adds a variant with no changes, which has no dotted key of its own."""
+    given: Any = overrides
+    pairs = given.items() if isinstance(given, Mapping) else (x.split("=", 1) for x in given)
+    empty = [key for key, value in pairs if key.startswith("variants.") and str(value) == "{}"]
+    return {key: {} for key in empty if key.count(".") == 1}
 
 
 def _read_base(source: Any, near: Path) -> Settings:

@@ -119,6 +119,9 @@ def _edit(variants: dict[str, Settings], key: str, value: Any) -> None:
     if key in variants and value is None:
         del variants[key]
         return
+    if value == {}:
+        variants.setdefault(key, {})
+        return
     splits = [(key[:at], key[at + 1 :]) for at, mark in enumerate(key) if mark == "." and at]
     settings = [(name, rest) for name, rest in splits if rest.split(".")[0] in _SECTIONS]
     existing = [(name, rest) for name, rest in settings if name in variants]

@@ -208,7 +208,7 @@ def captions(results: Results) -> list[str]:
             "Each comparison stopped taking seeds once it was settled. Intervals and p-values "
             "allow for that, by Pocock's repeated significance test."
         )
-    if has_unequal_seeds(results):
+    if any(len(variant["seeds"]) < len(results["seeds"]) for variant in variants):
         lines.append("A mean covers all of a row's seeds, and a difference only the paired ones.")
     if any(variant["seeds_needed"] for variant in variants):
         lines.append(

@@ -63,7 +63,7 @@ def recover_plan(root: epath.Path, folder: epath.Path) -> Plan:
             against=None,
             steps=int((_DEFAULTS | settings)["train.steps"]),
             learning_rate=rate,
-            warnings=[] if row else [_NOT_CHECKED],
+            warnings=[_NOT_CHECKED] if not row or _NOT_CHECKED in row.get("warnings", ()) else [],
             runs=[[_path(runs.get(seed)) for seed in seeds] for runs in by_rate],
             tuning_runs=[_path(runs.get(TUNING_SEED)) for runs in by_rate if rates],
             **{key: row[key] for key in _FROM_THE_ROW if row},

@@ -31,6 +31,10 @@ def test_null_leaves_a_variant_out(read):
     assert list(read(VARIANTS, "variants.1.1=null").variants) == ["full", "1.10", "010", "no"]
 
 
+def test_an_override_can_add_a_variant_with_no_changes(read):
+    assert read(VARIANTS, "variants.again={}").variants["again"] == {}
+
+
 def test_a_grid_has_every_combination(read):
     cells = [tuple(changes.values()) for changes in read(GRID).variants.values()]
     assert cells == [("layernorm", 1), ("layernorm", 2), ("rmsnorm", 1), ("rmsnorm", 2)]
