@@ -67,3 +67,11 @@ def test_the_study_is_reused_without_training(contents):
         assert old.keys() <= new.keys()
         for key in ("name", "values", "seconds", "parameters", "flops_per_token", "verdict"):
             assert new[key] == old[key]
+
+
+def test_a_run_that_diverged_then_is_not_trained_again():
+    ended = read("translation/result.json") | {"status": "diverged"}
+    Path("translation/result.json").write_text(json.dumps(ended))
+    with pytest.raises(jf.RunError, match="diverged"):
+        jf.train("translation/config.yaml", out="translation")
+    assert read("translation/result.json") == ended

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from typing import Any
 
-from jaxformer.config import RunConfig, Settings, from_dict, to_dict
+from jaxformer.config import RunConfig, Settings, from_dict
 from jaxformer.config.plugins import SOURCE_OF
 from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
@@ -77,11 +77,12 @@ def finished_result(folder: RunFolder, run: PreparedRun) -> dict[str, Any] | Non
     result = folder.result() if folder.holds_run() else None
     if result is None:
         return None
-    then, now = folder.settings(), to_dict(run.config)
+    # As configs, since a stored one lacks the keys that later releases have added.
+    then, now = from_dict(RunConfig, folder.settings()), run.config
     if result["status"] == "diverged":  # Another precision, or more patience, may get past it.
-        same = (then["runtime"], then["train"]) == (now["runtime"], now["train"])
+        same = (then.runtime, then.train) == (now.runtime, now.train)
     else:
-        same = result["step"] == run.config.train.steps and then["decoding"] == now["decoding"]
+        same = result["step"] == now.train.steps and then.decoding == now.decoding
     return result if same else None
 
 
