@@ -240,6 +240,19 @@ def test_pages_and_exports_go_to_a_bucket_and_come_back(
         jf.load("gs://lab/hf")
 
 
+def test_a_study_in_two_shards_equals_one_on_disk(settings, tiny, bucket, tmp_path, cli):
+    study = {"seeds": 2, "variants": {"a": {}, "b": {"optimizer.learning_rate": 1e-3}}}
+    expected = jf.ablate(study | {"base": tiny()}, out=tmp_path)["variants"]
+    bucket.put("study.yaml", yaml.safe_dump(study | {"base": settings}).encode())
+    bucket.fault = stormy()
+    for shard, runs in (("0/2", 2), ("1/2", 4)):
+        jf.ablate("gs://lab/study.yaml", out="gs://lab/study", shard=shard)
+        assert sum(name.endswith("/result.json") for name in bucket.objects("study/")) == runs
+    found = json.loads(cli("report", "gs://lab/study", "--json").stdout)["variants"]
+    assert [row["values"] for row in found] == [row["values"] for row in expected]
+    assert b"<html" in bucket.objects("study/")["study/report.html"]
+
+
 def test_two_hosts_tokenise_once_and_train_into_a_bucket(settings, on_disk, bucket, tmp_path):
     bucket.put("pair.yaml", yaml.safe_dump(settings).encode())
     with socket.socket() as probe:
