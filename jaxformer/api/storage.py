@@ -94,10 +94,13 @@ def save(
     with files.exclusive(target.path):
         if not target.holds_run():
             target.create(config, manifest, tokenizer)
-        checkpoints = Checkpoints(target.checkpoints, keep=1)
-        step = max(saved_steps(target.checkpoints), default=-1) + 1
+        earlier = saved_steps(target.checkpoints)
+        checkpoints = Checkpoints(target.checkpoints, keep=1, also=earlier)
+        step = max(earlier, default=-1) + 1
         checkpoints.save(step, {"params": params}, {})
         checkpoints.verify(step, params)
+        for old in earlier:  # Only now that the new weights have been shown to open.
+            (target.checkpoints / str(old)).rmtree()
 
 
 @jax.jit

@@ -48,8 +48,10 @@ def configure(training: bool) -> None:
 
 
 def _report_unraisable(event: Any) -> None:
-    # After one array of a damaged checkpoint has failed, the other reads find their loop gone.
-    if str(event.exc_value) != "Event loop is closed":
+    # After one array of a checkpoint has failed, the other reads find their loop gone, and those
+    # that never resume fail to clean up at the exit.
+    abandoned = isinstance(event.exc_value, ImportError) and hasattr(event.object, "cr_code")
+    if not abandoned and str(event.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(event)
 
 

@@ -16,6 +16,7 @@ import pytest
 import yaml
 
 import jaxformer as jf
+from jaxformer.api.running import report
 from jaxformer.config import read_settings
 from jaxformer.paths import as_path, mirror
 from jaxformer.runs.checkpoints import saved_steps
@@ -240,7 +241,7 @@ def test_pages_and_exports_go_to_a_bucket_and_come_back(
         jf.load("gs://lab/hf")
 
 
-def test_a_study_in_two_shards_equals_one_on_disk(settings, tiny, bucket, tmp_path, cli):
+def test_a_study_in_two_shards_equals_one_on_disk(settings, tiny, bucket, tmp_path):
     study = {"seeds": 2, "variants": {"a": {}, "b": {"optimizer.learning_rate": 1e-3}}}
     expected = jf.ablate(study | {"base": tiny()}, out=tmp_path)["variants"]
     bucket.put("study.yaml", yaml.safe_dump(study | {"base": settings}).encode())
@@ -248,7 +249,7 @@ def test_a_study_in_two_shards_equals_one_on_disk(settings, tiny, bucket, tmp_pa
     for shard, runs in (("0/2", 2), ("1/2", 4)):
         jf.ablate("gs://lab/study.yaml", out="gs://lab/study", shard=shard)
         assert sum(name.endswith("/result.json") for name in bucket.objects("study/")) == runs
-    found = json.loads(cli("report", "gs://lab/study", "--json").stdout)["variants"]
+    found = report("gs://lab/study")["variants"]
     assert [row["values"] for row in found] == [row["values"] for row in expected]
     assert b"<html" in bucket.objects("study/")["study/report.html"]
 

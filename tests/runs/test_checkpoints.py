@@ -56,14 +56,15 @@ def test_success_is_not_reported_for_weights_that_do_not_open(tiny, tmp_path, mo
     model = jf.LanguageModel(jf.ModelConfig(width=16, layers=1, heads=2))
     shapes = jf.models.param_shapes(model)
     variables = {"params": jax.tree.map(lambda leaf: np.ones(leaf.shape), shapes)}
+    jf.save(tmp_path / "model", model, variables)
     with monkeypatch.context() as patch:
         patch.setattr(type(as_path(tmp_path)), "glob", lambda *arguments: iter(()))
         with pytest.raises(jf.RunError, match=r"step 8 .* does not open"):
             jf.train(tiny(**{"train.checkpoint_every": 8}), out=tmp_path / "run")
         with pytest.raises(jf.RunError, match="does not open"):
-            jf.save(tmp_path / "model", model, variables)
+            jf.save(tmp_path / "model", model, variables, overwrite=True)
+    assert saved_steps(as_path(tmp_path / "model" / "checkpoints")) == [0]
     assert not (tmp_path / "run" / "result.json").exists()
-    assert jf.train(tiny(), out=tmp_path / "run")["status"] == "finished"
 
 
 @pytest.mark.parametrize(
