@@ -16,7 +16,6 @@ import pytest
 import yaml
 
 import jaxformer as jf
-from jaxformer.api.running import report
 from jaxformer.config import read_settings
 from jaxformer.paths import as_path, mirror
 from jaxformer.runs.checkpoints import saved_steps
@@ -249,7 +248,7 @@ def test_a_study_in_two_shards_equals_one_on_disk(settings, tiny, bucket, tmp_pa
     for shard, runs in (("0/2", 2), ("1/2", 4)):
         jf.ablate("gs://lab/study.yaml", out="gs://lab/study", shard=shard)
         assert sum(name.endswith("/result.json") for name in bucket.objects("study/")) == runs
-    found = report("gs://lab/study")["variants"]
+    found = jf.report("gs://lab/study")["variants"]
     assert [row["values"] for row in found] == [row["values"] for row in expected]
     assert b"<html" in bucket.objects("study/")["study/report.html"]
 

@@ -241,7 +241,7 @@ def test_the_model_is_the_mean_of_the_last_checkpoints_despite_an_interruption(t
     result = jf.train(settings, out=tmp_path)
     loaded = jf.load(tmp_path)
     checkpoints = Checkpoints(files.as_path(tmp_path / "checkpoints"))
-    saved = [checkpoints.restore(step, loaded.variables)[0] for step in (4, 6, 8)]
+    saved = [{"params": checkpoints.sound_params(n, loaded.variables["params"])} for n in (4, 6, 8)]
     jax.tree.map(
         lambda mean, *each: np.testing.assert_allclose(mean, np.mean(each, 0), atol=1e-6),
         loaded.variables,
