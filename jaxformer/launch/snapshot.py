@@ -90,7 +90,9 @@ def requirements(packages: Sequence[str] = ()) -> list[str]:
     """What a worker needs. A library that is installed here is held to the same release."""
     declared = importlib.metadata.requires("jaxformer") or []
     needed = [line for line in declared if "extra ==" not in line]
-    needed += ["jax[tpu]", "gcsfs", "pyarrow"]  # The last two read buckets and Parquet files.
+    extras = [line for line in declared if re.search(r"extra == .(tpu|gcs|parquet)\b", line)]
+    # An editable install may have been made before an extra was added, so these are named too.
+    needed += [*(line.partition(";")[0].strip() for line in extras), "jax[tpu]", "gcsfs"]
     bare = [package for package in packages if re.fullmatch(r"[\w.-]+", package)]
     names = dict.fromkeys(re.split(r"[^\w.-]", line)[0] for line in [*needed, *bare])
     held = [f"{name}=={version}" for name in names if (version := _release(name))]

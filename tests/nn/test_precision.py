@@ -102,6 +102,7 @@ def test_bfloat16_and_a_caller_s_own_choice_stay_fast():
         assert "HIGHEST" not in products("float32")
 
 
+@pytest.mark.slow
 def test_a_cpu_computes_the_same_bits(random_variables):
     tokens = np.random.default_rng(0).integers(0, 11, (2, 128))
 

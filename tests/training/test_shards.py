@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 
@@ -17,7 +18,8 @@ from jaxformer.planning.memory import TooLarge
 from jaxformer.planning.placement import device_counts, on_fewest
 from jaxformer.runs import files
 from jaxformer.studies import study as driver
-from jaxformer.studies.shards import Shard
+from jaxformer.studies.results import StudyRuns
+from jaxformer.studies.shards import Shard, train_seeds
 
 ACCIDENTS = Path(__file__).parent.parent / "plugins" / "accidents.py"
 
@@ -58,6 +60,42 @@ def test_every_run_is_in_one_share_and_the_shares_are_even(count, rates):
     runs = sorted(run for share in shares for run in share)
     assert runs == sorted((name, seed) for name in "abcd" for seed in plan.seeds)
     assert max(map(len, shares)) - min(map(len, shares)) <= (5 if rates else 1)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_automatic_seeds_end_as_on_one_machine_in_whatever_order_shards_run(seed, monkeypatch):
+    rng, seeds, stored = np.random.default_rng(seed), list(range(8)), set()
+    shifts = {"base": 0, "far": 30, "near": 2, "same": 0}
+    scores = {f"{n}/{s}": shift + rng.normal() for n, shift in shifts.items() for s in seeds}
+    variants = [
+        SimpleNamespace(
+            name=name, changes={}, against=None, learning_rate=1, tuning_runs=[], runs=[paths]
+        )
+        for name, paths in zip(shifts, np.reshape(list(scores), (4, 8)).tolist(), strict=True)
+    ]
+    plan = SimpleNamespace(variants=variants, seeds=seeds, max_seeds=8, learning_rates=[], grid={})
+    vars(plan).update(metric="loss", split="valid", higher_is_better=False, margin=None)
+
+    def read_result(path):
+        valid = {"loss": scores[str(path)], "examples": 100}
+        return {"status": "finished", "valid": valid} if str(path) in stored else None
+
+    monkeypatch.setattr("jaxformer.studies.results.read_result", read_result)
+
+    def runs():
+        return StudyRuns(Path(), plan)
+
+    def train(wanted):
+        stored.update(f"{name}/{seed}" for name, own in wanted.items() for seed in own)
+
+    while any(runs().missing().values()):
+        train(runs().wanted())
+    alone, count = runs().wanted(), 2 + seed % 3
+    stored.clear()
+    for index in rng.permutation(count):
+        train_seeds(Shard(int(index), count), plan, lambda: runs().unsettled(), train)
+    assert runs().wanted() == alone and not any(runs().missing().values())
+    assert len(alone["far"]) < 8 and len(stored) < len(scores)
 
 
 @pytest.mark.parametrize(
