@@ -9,14 +9,31 @@ from jaxformer.config import ModelConfig, RuntimeConfig, from_dict
 from jaxformer.data.hub_files import resolve
 from jaxformer.errors import InputError
 from jaxformer.hub.checkpoint import INDEX, Checkpoint, Source, read_json
-from jaxformer.hub.families import FAMILIES
+from jaxformer.hub.families import FAMILIES, USUAL
 from jaxformer.hub.family import Family, Json, unsupported
 from jaxformer.models import Classifier, Model
 
 Labels = list[str] | None
 
 # Where null means something other than the default.
-_NULLABLE = ("num_key_value_heads", "sliding_window")
+_NULLABLE = (
+    "num_key_value_heads",
+    "sliding_window",
+    "q_lora_rank",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "norm_topk_prob",
+    "rope_interleave",
+)
+_MAY_BE_ZERO = (
+    "sliding_window",
+    "max_window_layers",
+    "first_k_dense_replace",
+    "num_nextn_predict_layers",
+    "pad_token_id",
+)
+# A checkpoint with no `architectures` is a classifier's if it has one of these.
+_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight")
 
 
 def read_architecture(source: Source) -> tuple[Model, Labels]:
@@ -48,7 +65,11 @@ def find_config(source: Source) -> Path:
 def find_family(settings: Json, source: Source) -> Family:
     """The family that a config.json belongs to."""
     kind = settings.get("model_type")
-    if any(str(name).startswith("AutoModel") for name in settings.get("auto_map") or ()):
+    ported = FAMILIES[kind].ported if isinstance(kind, str) and kind in FAMILIES else ()
+    classes = settings.get("auto_map")
+    if isinstance(classes, dict) and any(
+        name.startswith("AutoModel") and code not in ported for name, code in classes.items()
+    ):
         raise InputError(
             f"{source} needs its own Python code (auto_map in config.json), which is never "
             f"run. The supported model types are {', '.join(FAMILIES)}."
@@ -68,8 +89,12 @@ def build(
 ) -> tuple[Model, Labels]:
     """The model that `settings` describe. `stored` holds the names of its tensors, if known."""
     try:
-        config = from_dict(ModelConfig, family.read(_complete(family, settings), stored))
-        kind = _model_class(family, settings, stored)
+        name = _architecture(family, settings, stored)
+        kind = family.architectures[name]
+        fields = family.read(complete(family, settings) | {"architectures": [name]}, stored)
+        if family.model_type not in USUAL:
+            fields["hf_model_type"] = family.model_type
+        config = from_dict(ModelConfig, fields)
         labels = _labels(settings) if kind is Classifier else None
     except InputError as error:
         raise InputError(f"The config of {source} cannot be used: {error}") from None
@@ -77,7 +102,7 @@ def build(
     return kind(config, *sizes, runtime or RuntimeConfig()), labels
 
 
-def _complete(family: Family, settings: Json) -> Json:
+def complete(family: Family, settings: Json) -> Json:
     """`settings` with the defaults filled in, after checking that all of them are supported."""
     given = {key: value for key, value in settings.items() if value is not None or key in _NULLABLE}
     given |= {key: given[alias] for alias, key in family.aliases.items() if alias in given}
@@ -94,7 +119,7 @@ def _complete(family: Family, settings: Json) -> Json:
         elif isinstance(default, float):
             wanted, fits = "a number", type(value) in (int, float)
         else:
-            least = 0 if "window" in key else 1
+            least = 0 if key in _MAY_BE_ZERO else 1
             wanted, fits = (
                 f"a whole number of at least {least}",
                 type(value) is int and value >= least,
@@ -104,11 +129,13 @@ def _complete(family: Family, settings: Json) -> Json:
     return family.defaults | given
 
 
-def _model_class(family: Family, settings: Json, stored: Container[str] | None) -> type:
-    known = {name.lower(): kind for name, kind in family.architectures.items()}
+def _architecture(family: Family, settings: Json, stored: Container[str] | None) -> str:
+    """The model's class in transformers."""
     if not settings.get("architectures"):
-        classifies = Classifier in known.values() and "classifier.weight" in (stored or ())
-        return Classifier if classifies else next(iter(known.values()))
+        classifiers = [name for name, kind in family.architectures.items() if kind is Classifier]
+        classifies = classifiers and any(name in (stored or ()) for name in _CLASSIFIERS)
+        return classifiers[0] if classifies else next(iter(family.architectures))
+    known = {name.lower(): name for name in family.architectures}
     name = str(settings["architectures"][0])
     if name.lower() not in known:
         raise unsupported("architectures", [name], ", ".join(family.architectures))

@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import operator
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
+from jaxformer.models import Model
 
 Json = dict[str, Any]
 
@@ -32,19 +34,27 @@ GATED = {theirs: _GATED_FORM[ours] for theirs, ours in PLAIN.items() if ours in 
 class Link:
     """Where one of our modules is in a checkpoint, when its name alone does not say.
 
-    name: the module's name there; `{}` stands for the layer.
-    transposed: whether its kernel is [outputs, inputs], as in PyTorch's `Linear`.
-    part, parts: our module is one of several that lie side by side on the last axis.
+    name: the module's name there. `{}` stands for the layer, and `{expert}` for the expert where
+        each has a tensor of its own.
+    whole: `name` is the tensor's own, with no ".weight" or ".bias" to follow.
+    transposed: whether its matrix is [outputs, inputs], as in PyTorch's `Linear`.
+    sizes, part: several modules share the tensor. Their outputs lie side by side, in proportion
+        to `sizes`, and ours is number `part`.
+    groups: how many times they take turns, such as once for each head.
     offset: unused rows before the first of ours.
-    buffer: `name` is a whole tensor's, which holds our vector as one row.
+    unit_axis: where the tensor has an axis of length 1 that ours lacks.
+    otherwise: where to look in a checkpoint that lacks `name`. Exports never use it.
     """
 
     name: str
+    whole: bool = False
     transposed: bool = True
+    sizes: tuple[int, ...] = (1,)
     part: int = 0
-    parts: int = 1
+    groups: int = 1
     offset: int = 0
-    buffer: bool = False
+    unit_axis: int | None = None
+    otherwise: "Link | None" = None
 
 
 Table = Mapping[str, str | Link]
@@ -62,9 +72,14 @@ class Family:
     read: config.json, and the tensors' names if known, to fields of `ModelConfig`.
     write: the config.json nearest to a `ModelConfig`, whether or not it is equivalent.
     table: the path of each of our modules, or of a single leaf, to its place in a checkpoint.
+        It is asked once for each kind of layer, with that layer's config.
+    more_rows: rows of the table that depend on the model's class or on config.json.
+    with_ids: a written config.json and the special ids, to the config.json that has both.
     prefix: what the names start with, except in a checkpoint saved without a head.
     shared: the name of a token table that serves both encoder and decoder.
-    unused: a pattern for the names, without `prefix`, of tensors that no output depends on.
+    unused: a pattern for the names, without `prefix`, of tensors that no output depends on,
+        or a function from config.json to one.
+    ported: classes in an `auto_map` whose code transformers has taken in, so it is not needed.
     any_heads: whether transformers accepts a number of heads that does not divide the width.
     """
 
@@ -77,9 +92,12 @@ class Family:
     read: Callable[[Json, Container[str] | None], Json]
     write: Callable[[ModelConfig], Json]
     table: Callable[[ModelConfig], Table]
+    more_rows: Callable[[Model, Json], Table] = lambda model, settings: {}
+    with_ids: Callable[[Json, Json], Json] = operator.or_
     prefix: str = ""
     shared: str | None = None
-    unused: str = ""
+    unused: str | Callable[[Json], str] = ""
+    ported: tuple[str, ...] = ()
     any_heads: bool = False
 
 
@@ -104,6 +122,24 @@ def write_activation(config: ModelConfig, known: Mapping[str, str] = PLAIN) -> s
     return next((theirs for theirs, ours in known.items() if ours == config.ffn), fallback)
 
 
-def blocks(stack: str, layer: str, modules: Mapping[str, str]) -> dict[str, str | Link]:
+def as_link(row: str | Link) -> Link:
+    """A row of a table in its full form."""
+    return Link(row) if isinstance(row, str) else row
+
+
+def blocks(stack: str, layer: str, modules: Table) -> dict[str, str | Link]:
     """Table rows for the modules of each block in our `stack`, whose name there is `layer`."""
-    return {f"{stack}/blocks/{ours}": f"{layer}.{theirs}" for ours, theirs in modules.items()}
+
+    def within(link: Link) -> Link:
+        otherwise = link.otherwise and within(link.otherwise)
+        return dataclasses.replace(link, name=f"{layer}.{link.name}", otherwise=otherwise)
+
+    return {f"{stack}/blocks/{ours}": within(as_link(row)) for ours, row in modules.items()}
+
+
+def fused(link: Link, sizes: Mapping[str, int]) -> dict[str, Link]:
+    """Table rows for modules of ours that share one tensor, given in order with their sizes."""
+    return {
+        ours: dataclasses.replace(link, sizes=tuple(sizes.values()), part=part)
+        for part, ours in enumerate(sizes)
+    }

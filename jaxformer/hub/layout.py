@@ -1,65 +1,120 @@
 """Expands a family's table into the tensors that hold each of our parameters."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
 from jaxformer.config import ModelConfig
-from jaxformer.hub.family import Link, Table
-from jaxformer.models import Model, param_shapes
+from jaxformer.config.layers import LayerGroup, layer_groups
+from jaxformer.hub.family import Family, Json, Link, Table, as_link
+from jaxformer.models import LanguageModel, Model, Seq2Seq, param_shapes
 from jaxformer.nn import SinusoidalPosition
+
+
+class Piece(NamedTuple):
+    """A `view` of our array, which is laid out as `region` is in the tensor of that `name`."""
+
+    name: str
+    shape: tuple[int, ...]
+    region: tuple[slice, ...]
+    view: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """One of our parameters, of `shape`, and its tensors: one for each layer, or a single one."""
+    """One of our parameters. `layers` numbers its first axis, if it belongs to a stack's blocks."""
 
     path: str
     shape: tuple[int, ...]
-    names: tuple[str, ...]
     link: Link
+    layers: tuple[int, ...] | None
 
     @property
-    def stored_shape(self) -> tuple[int, ...]:
-        """The shape of each tensor."""
-        shape = list(self.views(np.broadcast_to(0, self.shape))[0].shape)
-        shape[0] += self.link.offset
-        shape[-1] *= self.link.parts
-        return tuple(shape)
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """The name and shape of each tensor that holds some of it."""
+        return {piece.name: piece.shape for piece in self.pieces(np.broadcast_to(0, self.shape))}
+
+    def pieces(self, value: np.ndarray) -> Iterator[Piece]:
+        """Cuts an array of our shape into views, each with its place in a checkpoint."""
+        link = self.link
+        name = link.name + ("" if link.whole else ".bias" if self._kind == "bias" else ".weight")
+        for layer, array in zip(self.layers, value, strict=True) if self.layers else [(0, value)]:
+            for expert, matrix in enumerate(array if "{expert}" in name else [array]):
+                yield from self._place(name.format(layer, expert=expert), matrix)
 
     @property
-    def region(self) -> tuple[slice, ...]:
-        """The part of each tensor that is ours."""
-        shape, link = self.stored_shape, self.link
-        region = [slice(0, size) for size in shape]
-        region[0] = slice(link.offset, shape[0])
-        if link.parts > 1:
-            width = shape[-1] // link.parts
-            region[-1] = slice(link.part * width, (link.part + 1) * width)
-        return tuple(region)
+    def _kind(self) -> str:
+        return self.path.rpartition("/")[2]
 
-    def views(self, value: np.ndarray) -> list[np.ndarray]:
-        """For each tensor, the view of our array that is laid out as its region is."""
-        layers = list(value) if "/blocks/" in self.path else [value]
-        if self.link.buffer:
-            return [layer[None] for layer in layers]
-        flip = self.link.transposed and self.path.endswith("/kernel")
-        return [layer.T if flip else layer for layer in layers]
+    def _place(self, name: str, array: np.ndarray) -> Iterator[Piece]:
+        link, outputs = self.link, array.ndim - 1
+        if link.transposed and array.ndim > 1 and self._kind != "table":
+            array, outputs = array.swapaxes(-1, -2), outputs - 1
+        if link.unit_axis is not None:
+            array, outputs = np.expand_dims(array, link.unit_axis), outputs + (link.unit_axis <= outputs)
+        own = array.shape[outputs] // link.groups
+        before, turn = (
+            own * sum(sizes) // link.sizes[link.part]
+            for sizes in (link.sizes[: link.part], link.sizes)
+        )
+        shape = list(array.shape)
+        shape[outputs] = turn * link.groups
+        shape[0] += link.offset
+        region = [slice(link.offset, shape[0]), *(slice(0, size) for size in shape[1:])]
+        for group, view in enumerate(np.split(array, link.groups, outputs)):
+            if len(link.sizes) > 1:
+                region[outputs] = slice(group * turn + before, group * turn + before + own)
+            yield Piece(name, tuple(shape), tuple(region), view)
 
 
-def leaves(model: Model, table: Table) -> list[Leaf]:
-    """Every parameter of `model`, with its place in a checkpoint."""
-    found = []
+def stacks(model: Model) -> dict[str, ModelConfig]:
+    """The config of each of the model's stacks, by name."""
+    if isinstance(model, Seq2Seq):
+        return {"encoder": model.config, "decoder": model.config.for_decoder()}
+    return {"decoder" if isinstance(model, LanguageModel) else "encoder": model.config}
+
+
+def groups(model: Model) -> dict[str, LayerGroup]:
+    """Each group of like layers, by the path of its parameters, such as "decoder/blocks_1"."""
+    return {
+        f"{stack}/{group.name}": group
+        for stack, config in stacks(model).items()
+        for group in layer_groups(config)
+    }
+
+
+def group_path(path: str) -> str:
+    """The first two parts of a parameter's path, which name its group if it has one."""
+    return "/".join(path.split("/")[:2])
+
+
+def full_table(family: Family, model: Model, settings: Json) -> Table:
+    """The family's table for this model, with rows for each group of layers."""
+    rows = dict(family.table(model.config))
+    for path, group in groups(model).items():
+        first = path.removesuffix(group.name) + "blocks/"
+        rows |= {
+            f"{path}/{ours.removeprefix(first)}": row
+            for ours, row in family.table(group.config).items()
+            if ours.startswith(first)
+        }
+    return {**rows, **family.more_rows(model, settings)}
+
+
+def leaves(model: Model, table: Table, stored: Container[str] = ()) -> list[Leaf]:
+    """Every parameter of `model`, with its place in a checkpoint that has the `stored` names."""
+    found, layers = [], {path: tuple(group.layers) for path, group in groups(model).items()}
     for path, array in flatten(param_shapes(model)).items():
-        module, _, kind = path.rpartition("/")
-        entry = table.get(path) or table[module]
-        link = Link(entry) if isinstance(entry, str) else entry
-        name = link.name + ("" if link.buffer else ".bias" if kind == "bias" else ".weight")
-        layers = range(array.shape[0] if "/blocks/" in path else 1)
-        found.append(Leaf(path, array.shape, tuple(map(name.format, layers)), link))
+        link = as_link(table.get(path) or table[path.rpartition("/")[0]])
+        leaf = Leaf(path, array.shape, link, layers.get(group_path(path)))
+        if link.otherwise:
+            other = dataclasses.replace(leaf, link=link.otherwise)
+            leaf = other if any(name in stored for name in other.tensors) else leaf
+        found.append(leaf)
     return found
 
 

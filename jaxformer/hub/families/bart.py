@@ -71,7 +71,7 @@ def table(config: ModelConfig) -> Table:
         "embedding": "model.encoder.embed_tokens",
         "target_embedding": "model.decoder.embed_tokens",
         "head": "lm_head",
-        "head/bias": Link("final_logits_bias", buffer=True),
+        "head/bias": Link("final_logits_bias", whole=True, unit_axis=0),
     }
     for stack in ("encoder", "decoder"):
         rows |= blocks(stack, f"model.{stack}.layers.{{}}", layer)

@@ -7,6 +7,11 @@ from jaxformer.hub.family import Family, Json, Table, blocks, read_activation, w
 from jaxformer.models import Classifier, Encoder
 
 
+def classifies(settings: Json) -> bool:
+    """Whether the checkpoint is a classifier's."""
+    return settings["architectures"][0].endswith("ForSequenceClassification")
+
+
 def read(settings: Json, stored: Container[str] | None) -> Json:
     return {
         "vocab_size": settings["vocab_size"],
@@ -21,7 +26,7 @@ def read(settings: Json, stored: Container[str] | None) -> Json:
         "ffn_width": settings["intermediate_size"],
         "pooling": "first",
         # A masked language model may be saved without its pooler. No setting tells.
-        "pooler": stored is None or "pooler.dense.weight" in stored or "classifier.bias" in stored,
+        "pooler": classifies(settings) or stored is None or "pooler.dense.weight" in stored,
         "token_types": settings["type_vocab_size"],
         "dropout": settings["hidden_dropout_prob"],
         "attention_dropout": settings["attention_probs_dropout_prob"],
@@ -46,7 +51,7 @@ def write(config: ModelConfig) -> Json:
     }
 
 
-def table(config: ModelConfig) -> Table:
+def table(config: ModelConfig, root: str = "bert") -> Table:
     layer = {
         "attention/query": "attention.self.query",
         "attention/key": "attention.self.key",
@@ -58,12 +63,12 @@ def table(config: ModelConfig) -> Table:
         "ffn_norm": "output.LayerNorm",
     }
     return {
-        "embedding": "bert.embeddings.word_embeddings",
-        "type_embedding": "bert.embeddings.token_type_embeddings",
-        "encoder/position": "bert.embeddings.position_embeddings",
-        "encoder/embedding_norm": "bert.embeddings.LayerNorm",
-        **blocks("encoder", "bert.encoder.layer.{}", layer),
-        "pooler": "bert.pooler.dense",
+        "embedding": f"{root}.embeddings.word_embeddings",
+        "type_embedding": f"{root}.embeddings.token_type_embeddings",
+        "encoder/position": f"{root}.embeddings.position_embeddings",
+        "encoder/embedding_norm": f"{root}.embeddings.LayerNorm",
+        **blocks("encoder", root + ".encoder.layer.{}", layer),
+        "pooler": f"{root}.pooler.dense",
         "head": "classifier",
     }
 

@@ -48,7 +48,7 @@ def write(config: ModelConfig) -> Json:
 
 def table(config: ModelConfig) -> Table:
     def layer(name: str, part: int = 0, parts: int = 1) -> Link:
-        return Link(f"transformer.h.{{}}.{name}", transposed=False, part=part, parts=parts)
+        return Link(f"transformer.h.{{}}.{name}", transposed=False, sizes=(1,) * parts, part=part)
 
     return {
         "embedding": "transformer.wte",

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from jaxformer.config import ModelConfig
-from jaxformer.errors import InputError
+from jaxformer.hub.families import rope
 from jaxformer.hub.family import (
     GATED,
     Family,
@@ -11,21 +11,17 @@ from jaxformer.hub.family import (
     Table,
     blocks,
     read_activation,
-    unsupported,
     write_activation,
 )
 from jaxformer.models import LanguageModel
 
-_LLAMA3 = {
-    "original_max_position_embeddings": "original_max_len",
-    "low_freq_factor": "low_frequency_factor",
-    "high_freq_factor": "high_frequency_factor",
-}
+
+QK_NORMS = {"attention/query_norm": "self_attn.q_norm", "attention/key_norm": "self_attn.k_norm"}
 
 
-def read_shared(settings: Json) -> Json:
-    """The fields that Qwen2 has in common with Llama."""
-    return _read_rope(settings) | {
+def read_shared(settings: Json, partial_rope: bool = False) -> Json:
+    """The fields that Llama has in common with the families that descend from it."""
+    return rope.read(settings, partial_rope) | {
         "vocab_size": settings["vocab_size"],
         "max_len": settings["max_position_embeddings"],
         "width": settings["hidden_size"],
@@ -45,8 +41,8 @@ def read_shared(settings: Json) -> Json:
 
 
 def write_shared(config: ModelConfig) -> Json:
-    """The keys that Qwen2 has in common with Llama."""
-    return _write_rope(config) | {
+    """The keys that Llama has in common with the families that descend from it."""
+    return rope.write(config) | {
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.max_len,
         "hidden_size": config.width,
@@ -63,41 +59,6 @@ def write_shared(config: ModelConfig) -> Json:
     }
 
 
-def _read_rope(settings: Json) -> Json:
-    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    rope = settings.get(key) or {}
-    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-        raise unsupported(key, rope, "one set of RoPE parameters for all layers")
-    if rope.get("partial_rotary_factor") not in (None, 1):
-        raise unsupported("partial_rotary_factor", rope["partial_rotary_factor"], "1")
-    fields = {"position": "rope", "rope_base": rope.get("rope_theta", settings["rope_theta"])}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return fields
-    if kind not in ("linear", "llama3"):
-        raise unsupported(f"{key}.rope_type", kind, "default, linear, llama3")
-    context = "original_max_position_embeddings"
-    rope = rope | {
-        context: settings.get(context) or rope.get(context, settings["max_position_embeddings"])
-    }
-    needed = {"factor": "factor"} | (_LLAMA3 if kind == "llama3" else {})
-    if missing := sorted(needed.keys() - rope.keys()):
-        raise InputError(f"{key} lacks {', '.join(missing)}, which {kind} scaling needs.")
-    scaling = {ours: rope[theirs] for theirs, ours in needed.items()}
-    return fields | {"rope_scaling": {"kind": kind, **scaling}}
-
-
-def _write_rope(config: ModelConfig) -> Json:
-    """In the older of the two forms, which every version of transformers reads."""
-    keys: Json = {"rope_theta": config.rope_base}
-    if scaling := config.rope_scaling:
-        more = _LLAMA3 if scaling.kind == "llama3" else {}
-        keys["rope_scaling"] = {"rope_type": scaling.kind, "factor": scaling.factor} | {
-            theirs: getattr(scaling, ours) for theirs, ours in more.items()
-        }
-    return keys
-
-
 def read(settings: Json, stored: Container[str] | None) -> Json:
     return read_shared(settings) | {
         "bias": settings["attention_bias"],
@@ -106,13 +67,15 @@ def read(settings: Json, stored: Container[str] | None) -> Json:
 
 
 def write(config: ModelConfig) -> Json:
-    return write_shared(config) | {
-        "attention_bias": config.bias or config.has_bias("qkv"),
-        "mlp_bias": config.has_bias("ffn"),
-    }
+    return write_shared(config) | write_bias(config) | {"mlp_bias": config.has_bias("ffn")}
 
 
 def table(config: ModelConfig) -> Table:
+    return table_with({})
+
+
+def table_with(rows: Table) -> Table:
+    """Llama's table, with `rows` added to its block or replacing those there."""
     layer = {
         "attention_norm": "input_layernorm",
         "attention/query": "self_attn.q_proj",
@@ -126,16 +89,26 @@ def table(config: ModelConfig) -> Table:
     }
     return {
         "embedding": "model.embed_tokens",
-        **blocks("decoder", "model.layers.{}", layer),
+        **blocks("decoder", "model.layers.{}", {**layer, **rows}),
         "decoder/final_norm": "model.norm",
         "head": "lm_head",
     }
 
 
+def write_bias(config: ModelConfig) -> Json:
+    """The one switch for biases on all four of attention's projections."""
+    return {"attention_bias": config.bias or config.has_bias("qkv")}
+
+
+def architectures(name: str) -> dict[str, type]:
+    """The two classes of a family of language models, with a head and without."""
+    return {f"{name}ForCausalLM": LanguageModel, f"{name}Model": LanguageModel}
+
+
 FAMILY = Family(
     model_type="llama",
     title="Llama",
-    architectures={"LlamaForCausalLM": LanguageModel, "LlamaModel": LanguageModel},
+    architectures=architectures("Llama"),
     defaults={
         "vocab_size": 32000,
         "max_position_embeddings": 2048,
@@ -155,7 +128,6 @@ FAMILY = Family(
         "initializer_range": 0.02,
     },
     fixed={
-        "partial_rotary_factor": 1,
         "rope_interleaved": False,
         "is_causal": True,
         "sliding_window": None,

@@ -1,46 +1,42 @@
-"""Qwen2 and Qwen2.5: Llama with biases on q, k and v alone, and an optional window."""
+"""Qwen2 and Qwen2.5: Llama with biases on q, k and v alone, and a window in any layers."""
 
 import dataclasses
 from collections.abc import Container
 
 from jaxformer.config import ModelConfig
-from jaxformer.hub.families import llama
-from jaxformer.hub.family import Json, unsupported
-from jaxformer.models import LanguageModel
+from jaxformer.hub.families import layers, llama
+from jaxformer.hub.family import Json
 
 
 def read(settings: Json, stored: Container[str] | None) -> Json:
-    window = _read_window(settings)
-    return llama.read_shared(settings) | {"bias": False, "qkv_bias": True, "window": window}
+    fields = llama.read_shared(settings) | {"bias": False, "qkv_bias": True}
+    return layers.with_layers(fields, read_windows(settings))
 
 
-def _read_window(settings: Json) -> int | None:
+def read_windows(settings: Json) -> list[Json]:
+    """Each layer's overrides. Without layer_types, the first max_window_layers see everything."""
     window = settings["sliding_window"] if settings["use_sliding_window"] else None
-    key = "layer_types" if settings.get("layer_types") else "max_window_layers"
-    kinds = set(settings.get("layer_types") or ()) or {
-        "sliding_attention" if window and layer >= settings[key] else "full_attention"
-        for layer in range(settings["num_hidden_layers"])
-    }
-    if kinds == {"full_attention"}:
-        return None
-    if kinds != {"sliding_attention"} or not window:
-        raise unsupported(key, settings[key], "a sliding_window in every layer or in none")
-    return window
+    kinds = layers.read_types(
+        settings, layers.SLIDING, lambda i: window and i >= settings["max_window_layers"]
+    )
+    return layers.read_windows(kinds, window)
 
 
 def write(config: ModelConfig) -> Json:
-    return llama.write_shared(config) | {
-        "use_sliding_window": config.window is not None,
-        "sliding_window": config.window,
-        "max_window_layers": 0 if config.window else config.layers,
-    }
+    keys = layers.write_windows(config)
+    kinds = keys["layer_types"]
+    full = kinds.index(layers.SLIDING) if keys["sliding_window"] else config.layers
+    if layers.FULL not in kinds[full:]:
+        del keys["layer_types"]  # The older key says it all.
+    keys |= {"use_sliding_window": keys["sliding_window"] is not None, "max_window_layers": full}
+    return llama.write_shared(config) | keys
 
 
 FAMILY = dataclasses.replace(
     llama.FAMILY,
     model_type="qwen2",
     title="Qwen2",
-    architectures={"Qwen2ForCausalLM": LanguageModel, "Qwen2Model": LanguageModel},
+    architectures=llama.architectures("Qwen2"),
     defaults=llama.FAMILY.defaults
     | {
         "vocab_size": 151936,
@@ -51,7 +47,7 @@ FAMILY = dataclasses.replace(
         "sliding_window": 4096,
         "max_window_layers": 28,
     },
-    fixed={"partial_rotary_factor": 1, "is_causal": True, "dual_chunk_attention_config": None},
+    fixed={"is_causal": True, "dual_chunk_attention_config": None},
     read=read,
     write=write,
     any_heads=True,
