@@ -1,5 +1,6 @@
 """Writes a model as a folder that transformers loads."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -19,10 +20,11 @@ from jaxformer.data import Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.hub.architecture import build
 from jaxformer.hub.checkpoint import WEIGHTS, read_json
-from jaxformer.hub.families import FAMILIES
+from jaxformer.hub.differences import Difference, differences
+from jaxformer.hub.families import FAMILIES, USUAL
 from jaxformer.hub.family import Family, Json
-from jaxformer.hub.layout import flatten, leaves
-from jaxformer.hub.rewrites import Params, can_rewrite, differences, rewrite
+from jaxformer.hub.layout import flatten, full_table, leaves
+from jaxformer.hub.rewrites import Params, rewrite
 from jaxformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq, param_shapes
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ class _Fit:
     family: Family
     settings: Json
     target: Model
-    changes: dict[str, tuple[Any, Any]]
+    changes: dict[str, Difference]
     obstacles: list[str]
 
 
@@ -56,9 +58,9 @@ def export_hf(
     folder = check_empty(folder)
     fit = _choose(model, tokenizer, labels)
     params = rewrite(_host_params(model, variables), model, fit.target)
-    tensors = _tensors(fit.family, fit.target, params)
+    tensors = _tensors(fit, params)
     ids = _special_ids(model, tokenizer)
-    files = {"config.json": fit.settings | ids | {"dtype": "float32"}}
+    files = {"config.json": fit.settings | {"dtype": "float32"}}
     if isinstance(model, LanguageModel | Seq2Seq):
         search = {"num_beams": beam_size, "length_penalty": length_penalty} if beam_size > 1 else {}
         files["generation_config.json"] = ids | search | _generation(model, tokenizer)
@@ -93,26 +95,37 @@ def check_empty(folder: str | os.PathLike[str]) -> Path:
 
 
 def _choose(model: Model, tokenizer: Tokenizer | None, labels: Sequence[str] | None) -> _Fit:
-    """The family that holds the model with the fewest rewrites."""
+    """The model's own family if that holds it, or else the one that needs fewest rewrites."""
     if isinstance(model, Classifier) and labels is not None and len(labels) != model.num_classes:
         raise InputError(f"The model has {model.num_classes} classes, but {len(labels)} labels.")
-    fits = [
-        _fit(family, model, labels)
-        for family in FAMILIES.values()
-        if type(model) in family.architectures.values()
-    ]
-    if not fits:
+    own = model.config.hf_model_type
+    if own is not None and own not in FAMILIES:
+        raise InputError(f"model.hf_model_type is {own!r}. Use one of {', '.join(FAMILIES)}.")
+    families = [each for each in FAMILIES.values() if type(model) in each.architectures.values()]
+    if not families:
         raise InputError(
             f"Only jaxformer's own model classes can be exported, not {type(model).__name__}."
         )
+    fits = []
+    for family in families:
+        # Some families have no config at all for these sizes. GPT-2, BERT and BART always do.
+        with contextlib.suppress(InputError):
+            fits.append(_fit(family, model, labels, _special_ids(model, tokenizer)))
     best = min(
         fits,
-        key=lambda fit: (len(fit.obstacles), _loses_tokenizer(fit, tokenizer), len(fit.changes)),
+        key=lambda fit: (
+            len(fit.obstacles),
+            fit.family.model_type != own,
+            fit.family.model_type not in USUAL,
+            _loses_tokenizer(fit, tokenizer),
+            len(fit.changes),
+        ),
     )
     if best.obstacles:
         needs = "; ".join(
-            "model.{}={}, not {}".format(key, *map(_spelled, reversed(best.changes[key])))
-            for key in best.obstacles
+            "model.{}={}, not {}".format(key, _spelled(change.new), _spelled(change.old))
+            for key, change in best.changes.items()
+            if key in best.obstacles
         )
         raise InputError(
             f"No Hugging Face family computes what this model does. The nearest, "
@@ -122,7 +135,7 @@ def _choose(model: Model, tokenizer: Tokenizer | None, labels: Sequence[str] | N
     return best
 
 
-def _fit(family: Family, model: Model, labels: Sequence[str] | None) -> _Fit:
+def _fit(family: Family, model: Model, labels: Sequence[str] | None, ids: Json) -> _Fit:
     """Writes the family's config and reads it back: whatever changed, it could not express."""
     config = model.config
     if not family.any_heads and any(config.width % c.heads for c in (config, config.for_decoder())):
@@ -133,11 +146,12 @@ def _fit(family: Family, model: Model, labels: Sequence[str] | None) -> _Fit:
         names = [f"LABEL_{i}" for i in range(model.num_classes)] if labels is None else labels
         settings["id2label"] = {str(i): str(label) for i, label in enumerate(names)}
         settings["label2id"] = {str(label): i for i, label in enumerate(names)}
-    target, _ = build(family, settings, family.title)
-    if isinstance(model, Encoder):
-        target = target.clone(config=target.config.replace(pooler=config.pooler))
+    settings = family.with_ids(settings, ids)
+    # No setting says whether an encoder has a pooler: only its tensors do.
+    pooler = ["pooler.dense.weight"] if config.pooler else []
+    target, _ = build(family, settings, family.title, pooler if type(model) is Encoder else None)
     changes = differences(model, target)
-    obstacles = [key for key, values in changes.items() if not can_rewrite(model, key, *values)]
+    obstacles = [key for key, change in changes.items() if not change.rewritable]
     # These follow from another switch unless they were set, and then that one is the cause.
     for key, cause in (("final_norm", "norm_placement"), ("ffn_width", "ffn")):
         if key in obstacles and cause in obstacles and getattr(config, key) is None:
@@ -169,13 +183,14 @@ def _host_params(model: Model, variables: Any) -> Params:
     return {path: np.asarray(jax.device_get(x), np.float32) for path, x in given.items()}
 
 
-def _tensors(family: Family, model: Model, params: Params) -> dict[str, np.ndarray]:
-    table, tensors = family.table(model.config), {}
+def _tensors(fit: _Fit, params: Params) -> dict[str, np.ndarray]:
+    family, model = fit.family, fit.target
+    table, tensors = full_table(family, model, fit.settings), {}
     for leaf in leaves(model, table):
-        for name, view in zip(leaf.names, leaf.views(params.pop(leaf.path)), strict=True):
-            if name not in tensors:
-                tensors[name] = np.zeros(leaf.stored_shape, np.float32)
-            tensors[name][leaf.region] = view
+        for piece in leaf.pieces(params.pop(leaf.path)):
+            if piece.name not in tensors:
+                tensors[piece.name] = np.zeros(piece.shape, np.float32)
+            tensors[piece.name][piece.region] = piece.view
     if family.shared and not model.config.decoder_vocab_size:
         sides = [f"{table[side]}.weight" for side in ("embedding", "target_embedding")]
         tensors[f"{family.shared}.weight"] = shared = tensors.pop(sides[0])
@@ -229,6 +244,12 @@ def _write_json(path: Path, values: Json) -> None:
 
 
 def _notices(fit: _Fit, model: Model, tokenizer: Tokenizer | None) -> None:
+    if model.config.hf_model_type not in (None, fit.family.model_type):
+        logger.warning(
+            "The model no longer fits its family, %s, so it was exported as %s.",
+            FAMILIES[model.config.hf_model_type].title,
+            fit.family.title,
+        )
     if fit.changes:
         logger.info(
             "To fit %s, these were folded into the weights, with the same outputs: %s.",

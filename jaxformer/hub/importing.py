@@ -16,10 +16,10 @@ from jaxformer.data import Tokenizer
 from jaxformer.data.hub_files import resolve
 from jaxformer.data.tokenizers import tokenizer_files
 from jaxformer.errors import InputError
-from jaxformer.hub.architecture import Labels, build, find_config, find_family
+from jaxformer.hub.architecture import Labels, build, complete, find_config, find_family
 from jaxformer.hub.checkpoint import Checkpoint, Source, fetch_weights, read_json
-from jaxformer.hub.family import Family, Json, Table
-from jaxformer.hub.layout import Leaf, leaves, sinusoids
+from jaxformer.hub.family import Family, Json, Table, as_link
+from jaxformer.hub.layout import Leaf, full_table, leaves, sinusoids
 from jaxformer.models import LanguageModel, Model, Seq2Seq
 
 logger = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ def import_model(
     family = find_family(settings, source)
     if model.config.position == "sinusoidal":
         spare += _stored_sinusoids(model.config, checkpoint)
-    wanted = leaves(model, table)
-    _check_tensors(wanted, spare, family, checkpoint, source)
+    wanted = leaves(model, table, checkpoint)
+    _check_tensors(wanted, spare, family, settings, checkpoint, source)
     tokenizer = _load_tokenizer(source)
     tokenizer = tokenizer and tokenizer.for_table(model.config.vocab_size)
     problem = settings.get("problem_type") or "single_label_classification"
@@ -78,37 +78,39 @@ def _examine(
     checkpoint = Checkpoint(path.parent, family.prefix)
     model, labels = build(family, settings, source, checkpoint, runtime)
 
-    table = family.table(model.config)
+    settings = complete(family, settings)
+    table = full_table(family, model, settings)
     spare: list[str] = []
     if isinstance(model, LanguageModel | Seq2Seq):
-        config, table, spare = _token_tables(family, model.config, checkpoint)
+        config, table, spare = _token_tables(family, model.config, table, checkpoint)
         model = model.clone(config=config)
     return model, labels, settings, checkpoint, table, spare
 
 
 def _read(leaf: Leaf, checkpoint: Checkpoint) -> jax.Array:
     value = np.empty(leaf.shape, np.float32)
-    for name, view in zip(leaf.names, leaf.views(value), strict=True):
-        checkpoint.read(name, leaf.region, view)
+    for piece in leaf.pieces(value):
+        checkpoint.read(piece.name, piece.region, piece.view)
     return jax.device_put(value).block_until_ready()
 
 
 def _token_tables(
-    family: Family, config: ModelConfig, checkpoint: Checkpoint
+    family: Family, config: ModelConfig, table: Table, checkpoint: Checkpoint
 ) -> tuple[ModelConfig, Table, list[str]]:
     """Finds tied tables under whichever names they have, and unties those that differ.
 
     That is what transformers does. Returns the config, the table, and the names of mere copies.
     """
-    table = family.table(config)
-    source, head = str(table["embedding"]), str(table["head"])
+
+    def first(*names: str) -> str:
+        return next((name for name in names if f"{name}.weight" in checkpoint), names[0])
+
+    source, link = str(table["embedding"]), as_link(table["head"])
+    head = first(link.name, (link.otherwise or link).name)
     target = str(table.get("target_embedding", source))
     shared = [family.shared] if family.shared and not config.decoder_vocab_size else []
     tied = [head] if config.tie_embeddings else []
     copies = [f"{name}.weight" for name in (source, target, *shared, *tied)]
-
-    def first(*names: str) -> str:
-        return next((name for name in names if f"{name}.weight" in checkpoint), names[0])
 
     def differ(*names: str) -> bool:
         tensors = [f"{name}.weight" for name in names]
@@ -144,13 +146,14 @@ def _stored_sinusoids(config: ModelConfig, checkpoint: Checkpoint) -> list[str]:
 
 
 def _check_tensors(
-    wanted: list[Leaf], spare: list[str], family: Family, checkpoint: Checkpoint, source: Source
+    wanted: list[Leaf], spare: list[str], family: Family, settings: Json, checkpoint: Checkpoint, source: Source
 ) -> None:
     """Raises unless the checkpoint holds just the tensors that the model needs."""
-    shapes = {name: leaf.stored_shape for leaf in wanted for name in leaf.names}
+    shapes = {name: shape for leaf in wanted for name, shape in leaf.tensors.items()}
     known = set(map(checkpoint.key, [*shapes, *spare]))
     extra = [name for name in checkpoint if checkpoint.key(name) not in known]
-    unused = [name for name in extra if re.fullmatch(family.unused, checkpoint.key(name))]
+    pattern = family.unused(settings) if callable(family.unused) else family.unused
+    unused = [name for name in extra if re.fullmatch(pattern, checkpoint.key(name))]
     faults = {
         "missing": [name for name in shapes if name not in checkpoint],
         "unexpected": [name for name in extra if name not in unused],

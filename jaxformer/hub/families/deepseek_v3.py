@@ -47,7 +47,7 @@ def read(settings: Json, stored: Container[str] | None) -> Json:
 
 
 def write(config: ModelConfig) -> Json:
-    sparse, latent = experts.sparse_layer(config), config.resolved_latent
+    sparse, latent = experts.sparse_layer(config), config.latent.resolved(config)
     keys = llama.write_shared(config) | llama.write_bias(config) | experts.write_widths(config)
     del keys["head_dim"]
     if config.rope_scaling and config.rope_scaling.factor > 1 and config.attention_scale:

@@ -11,13 +11,14 @@ from jaxformer.models import LanguageModel
 
 
 def read(settings: Json, stored: Container[str] | None) -> Json:
-    full, sliding = _rope_of(settings, FULL), rope.read(_rope_of(settings, SLIDING))
-    fields = gemma2.read_shared(full) | {"qk_norm": True}
-    local = {key: value for key, value in sliding.items() if value != fields[key]}
+    ropes = {kind: rope.read(_rope_of(settings, kind)) for kind in (FULL, SLIDING)}
+    # A layer's scaling would be merged into the model's, so only the layers get any.
+    fields = gemma2.read_shared(_rope_of(settings, FULL)) | {"qk_norm": True, "rope_scaling": None}
+    own = {kind: {k: v for k, v in each.items() if v != fields[k]} for kind, each in ropes.items()}
     period = settings["sliding_window_pattern"]
     kinds = layers.read_types(settings, SLIDING, lambda i: (i + 1) % period)
     windows = layers.read_windows(kinds, settings["sliding_window"])
-    return layers.with_layers(fields, windows, [local if kind == SLIDING else {} for kind in kinds])
+    return layers.with_layers(fields, windows, [own[kind] for kind in kinds])
 
 
 def _rope_of(settings: Json, kind: str) -> Json:

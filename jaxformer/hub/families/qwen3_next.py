@@ -42,7 +42,8 @@ def _is_linear(layer: ModelConfig) -> bool:
 
 def write(config: ModelConfig) -> Json:
     full = layers.first_layer(config, lambda layer: not _is_linear(layer))
-    sizes = layers.first_layer(config, _is_linear).resolved_gated_delta
+    linear = layers.first_layer(config, _is_linear)
+    sizes = linear.gated_delta.resolved(linear)
     sparse = experts.sparse_layer(config)
     return {
         **llama.write_shared(full),
@@ -69,7 +70,7 @@ def table(config: ModelConfig) -> Table:
 
 
 def _gated_delta_rows(config: ModelConfig) -> Table:
-    sizes = config.resolved_gated_delta
+    sizes = config.gated_delta.resolved(config)
     keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
     widths = {"query": keys, "key": keys, "value": values}
     # The projections take turns for each key head. The convolution's channels do not.

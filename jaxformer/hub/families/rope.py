@@ -71,6 +71,11 @@ def yarn_gain(factor: float, mscale: float = 1.0) -> float:
     return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
+def names(kind: str) -> dict[str, str]:
+    """All the keys of a kind of scaling, with our names for them."""
+    return _KEYS[kind] | {name: name for name in _YARN_OPTIONS if kind == "yarn"}
+
+
 def write(config: ModelConfig) -> Json:
     """In the older of the two forms, which every version of transformers reads."""
     scaling = {"rope_scaling": write_scaling(config.rope_scaling)} if config.rope_scaling else {}
@@ -81,6 +86,5 @@ def write_scaling(scaling: RopeScaling | None) -> Json:
     """The keys of `rope_scaling`."""
     if scaling is None:
         return {"rope_type": "default"}
-    names = _KEYS[scaling.kind] | {name: name for name in _YARN_OPTIONS if scaling.kind == "yarn"}
-    values = {theirs: getattr(scaling, ours) for theirs, ours in names.items()}
+    values = {theirs: getattr(scaling, ours) for theirs, ours in names(scaling.kind).items()}
     return {"rope_type": scaling.kind} | {k: v for k, v in values.items() if v is not None}
