@@ -127,8 +127,7 @@ def _scaling(scaling: RopeScaling | None) -> dict[str, Any] | None:
         name: getattr(scaling, name) for name in rope.names(scaling.kind).values()
     }
     if scaling.kind == "yarn":
-        gain = scaling.attention_factor or rope.yarn_gain(scaling.factor)
-        values["attention_factor"] = _rounded(gain)
+        values["attention_factor"] = _rounded(scaling.resolved_attention_factor)
     return values
 
 

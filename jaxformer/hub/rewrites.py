@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxformer.config import ModelConfig
-from jaxformer.hub.layout import flatten, group_path, groups, sinusoids
+from jaxformer.config.layers import layer_configs
+from jaxformer.hub.layout import flatten, group_path, groups, sinusoids, stacks
 from jaxformer.models import Encoder, LanguageModel, Model, param_axes, param_shapes
 
 Params = dict[str, np.ndarray]
@@ -69,14 +70,15 @@ def _fit_attention(
     params: Params, model: Model, target: Model, shapes: dict[str, tuple[int, ...]]
 ) -> None:
     """Moves the scores' scale into the queries, and gives each head its own keys and values."""
-    ours, theirs = groups(model), groups(target)
+    found = groups(model)
     for path, value in list(params.items()):
-        if group_path(path) not in ours:
+        if (group := found.get(group_path(path))) is None:
             continue
-        old, new = ours[group_path(path)].config, theirs[group_path(path)].config
-        size = old.resolved_head_dim
-        if "attention/query/" in path and old.attention != "gated_delta":
-            _scale(params, old.resolved_attention_scale / new.resolved_attention_scale, path)
+        size = group.config.resolved_head_dim
+        if "attention/query/" in path and group.config.attention != "gated_delta":
+            old, new = (layer_configs(stacks(m)[path.split("/")[0]]) for m in (model, target))
+            gains = [old[i].resolved_attention_scale / new[i].resolved_attention_scale for i in group.layers]
+            _scale(params, np.reshape(gains, (-1,) + (1,) * (value.ndim - 1)), path)
         elif "attention/" in path and value.shape != shapes[path]:
             heads = value.reshape(*value.shape[:-1], -1, size)
             copies = shapes[path][-1] // value.shape[-1]

@@ -1,7 +1,5 @@
 """Small random models against transformers, in both directions."""
 
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -87,56 +85,6 @@ AUTO = {
     jf.Classifier: "AutoModelForSequenceClassification",
     jf.Encoder: "AutoModel",
 }
-
-
-@pytest.fixture(scope="module")
-def torch():
-    import torch
-
-    with torch.no_grad():
-        yield torch
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    import transformers
-
-    return transformers
-
-
-@pytest.fixture
-def their_model(torch, transformers):
-    def make(name, settings):
-        kind = getattr(transformers, name)
-        ids = {"vocab_size": 41, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-        torch.manual_seed(0)
-        model = kind(kind.config_class(**ids, **json.loads(json.dumps(settings)))).eval()
-        for key, tensor in model.state_dict().items():
-            if not (name == "MarianMTModel" and "embed_positions" in key):
-                is_gain = tensor.ndim == 1 and key.endswith("weight")
-                tensor.normal_(float(is_gain), 0.25)
-        return model
-
-    return make
-
-
-@pytest.fixture
-def their_outputs(torch, batch):
-    source, target, source_mask, target_mask = (torch.tensor(x).long() for x in batch)
-
-    def run(model):
-        if model.config.is_encoder_decoder:
-            logits = model(
-                input_ids=source,
-                attention_mask=source_mask,
-                decoder_input_ids=target,
-                decoder_attention_mask=target_mask,
-            ).logits
-            return logits.numpy()[batch[3]]
-        result = model(input_ids=source, attention_mask=source_mask)[0].numpy()
-        return result if result.ndim == 2 else result[batch[2]]
-
-    return run
 
 
 def assert_close(ours, theirs):
