@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from jaxformer.config import ModelConfig, RopeScaling, to_dict
 from jaxformer.config.layers import layer_configs
 from jaxformer.hub.families import experts, rope
+from jaxformer.hub.family import score_scale
 from jaxformer.hub.layout import groups
 from jaxformer.hub.rewrites import can_rewrite
 from jaxformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
@@ -115,7 +116,7 @@ def _rounded(number: float) -> float:
 
 def _attention_scale(config: ModelConfig) -> dict[str, Any]:
     """One spelling for each scale, so that 1 and the usual one need no `attention_scale`."""
-    scale = _rounded(config.resolved_attention_scale)
+    scale = _rounded(score_scale(config))
     usual = (1, _rounded(config.resolved_head_dim**-0.5))
     return {"scale_attention": scale != 1, "attention_scale": None if scale in usual else scale}
 

@@ -122,6 +122,11 @@ def write_activation(config: ModelConfig, known: Mapping[str, str] = PLAIN) -> s
     return next((theirs for theirs, ours in known.items() if ours == config.ffn), fallback)
 
 
+def score_scale(config: ModelConfig) -> float:
+    """What attention's scores are multiplied by."""
+    return config.attention_scale or config.resolved_head_dim ** (-0.5 * config.scale_attention)
+
+
 def as_link(row: str | Link) -> Link:
     """A row of a table in its full form."""
     return Link(row) if isinstance(row, str) else row

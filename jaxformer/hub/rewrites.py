@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxformer.config import ModelConfig
 from jaxformer.config.layers import layer_configs
+from jaxformer.hub.family import score_scale
 from jaxformer.hub.layout import flatten, group_path, groups, sinusoids, stacks
 from jaxformer.models import Encoder, LanguageModel, Model, param_axes, param_shapes
 
@@ -77,7 +78,7 @@ def _fit_attention(
         size = group.config.resolved_head_dim
         if "attention/query/" in path and group.config.attention != "gated_delta":
             old, new = (layer_configs(stacks(m)[path.split("/")[0]]) for m in (model, target))
-            gains = [old[i].resolved_attention_scale / new[i].resolved_attention_scale for i in group.layers]
+            gains = score_scale([old[i]) / score_scale(new[i]) for i in group.layers]
             _scale(params, np.reshape(gains, (-1,) + (1,) * (value.ndim - 1)), path)
         elif "attention/" in path and value.shape != shapes[path]:
             heads = value.reshape(*value.shape[:-1], -1, size)

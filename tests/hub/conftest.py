@@ -12,6 +12,7 @@ from jaxformer.config import ModelConfig
 SIZES = {"vocab_size": 41, "max_len": 24, "width": 16, "layers": 2, "heads": 4}
 BERT = {"norm_placement": "post", "embedding_norm": True, "pooling": "first", "pooler": True}
 T5 = {"position": "relative", "norm": "rmsnorm", "bias": False, "relative_buckets": 8}
+GEMMA = {"norm_placement": "sandwich", "centered_gains": True}
 LLAMA3 = {"kind": "llama3", "factor": 4.0, "original_max_len": 16}
 
 
@@ -50,6 +51,13 @@ MODELS = {
     ),
     "qwen2": jf.LanguageModel(_modern(qkv_bias=True, window=3, tie_embeddings=True)),
     "qwen2-odd-heads": jf.LanguageModel(_modern(heads=3, head_dim=4, logit_scale=2.0)),
+    "qwen3-biased": jf.LanguageModel(_modern(qk_norm=True, qkv_bias=True, logit_scale=2.0)),
+    "llama-layer-scales": jf.LanguageModel(_modern(layer_pattern=[{"attention_scale": 0.9}, {}])),
+    "gemma2-folded": jf.LanguageModel(
+        _modern(**GEMMA, attention_scale=0.3, tie_embeddings=True, logit_softcap=4.0)
+    ),
+    "gpt_neox-classic": jf.LanguageModel(_plain(position="rope", kv_heads=2)),
+    "mixtral": jf.LanguageModel(_modern(moe={"experts": 3})),
     "bert": jf.Classifier(_plain(**BERT, token_types=2), 3),
     "bert-encoder": jf.Encoder(_plain(norm_placement="post", embedding_norm=True, bias=False)),
     "t5": jf.Seq2Seq(

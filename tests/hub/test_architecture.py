@@ -1,12 +1,14 @@
 """Reading config.json, with no weights."""
 
 import json
+import operator
 
 import pytest
 
 import jaxformer as jf
 from jaxformer import hub
 from jaxformer.config import RopeScaling
+from jaxformer.config.layers import layer_configs
 from jaxformer.models import count_params, param_shapes
 
 
@@ -36,6 +38,11 @@ LLAMA_70B = {
         ("bert", {}, 109_482_240),
         ("t5", {}, 60_506_624),
         ("llama", LLAMA_70B, 70_553_706_496),
+        ("mistral", {}, 7_241_732_096),
+        ("mixtral", {}, 46_702_792_704),
+        ("gemma2", {}, 2_614_341_888),
+        ("gpt_neox", {}, 20_554_567_680),
+        ("distilbert", {}, 66_362_880),
     ],
 )
 def test_omitted_keys_give_the_published_sizes(read, model_type, settings, parameters):
@@ -67,6 +74,31 @@ def test_settings_that_are_easy_to_misread(read):
     assert (flan.ffn, flan.tie_embeddings, flan.logit_scale) == ("geglu", False, 1)
 
 
+def test_layers_follow_each_familys_rule(read):
+    def each(key, model_type, **settings):
+        layers = layer_configs(read(model_type, **settings)[0].config)
+        return [operator.attrgetter(key)(layer) for layer in layers]
+
+    assert each("window", "qwen2", use_sliding_window=True) == [None] * 28 + [4096] * 4
+    assert each("window", "gemma2") == [4096, None] * 13
+    assert each("rope_base", "gemma3_text") == ([1e4] * 5 + [1e6]) * 4 + [1e4] * 2
+    assert each("attention", "qwen3_next") == (["gated_delta"] * 3 + ["standard"]) * 12
+    assert each("moe.experts", "deepseek_v3") == [None] * 3 + [256] * 58
+    dense = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    assert each("ffn_width", "qwen3_moe", **dense) == [6144, 768, 6144, 6144, 6144, 768]
+
+
+def test_the_pattern_is_as_short_as_it_can_be(read):
+    for model_type, sizes in {"qwen2": (0, 0), "gemma3_text": (0, 6), "qwen3_next": (0, 4)}.items():
+        config = read(model_type)[0].config
+        assert (len(config.first_layers), len(config.layer_pattern)) == sizes
+
+
+def test_deepseeks_own_code_is_not_needed(read):
+    code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    assert read("deepseek_v3", auto_map=code) == read("deepseek_v3")
+
+
 def test_labels_are_in_the_order_of_their_ids(read):
     names = {str(i): f"class {i}" for i in sorted(range(12), key=str)}
     model, labels = read("bert", architectures=["BertForSequenceClassification"], id2label=names)
@@ -81,15 +113,30 @@ def test_labels_are_in_the_order_of_their_ids(read):
         (None, {}, "no model_type"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "its own Python code"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.*dynamic"),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.*yarn"),
+        ("qwen2", {"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.*longrope"),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters lacks factor"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "lacks high_freq"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequence"),
-        ("qwen2", {"use_sliding_window": True}, "max_window_layers"),
-        ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen2", {"layer_types": ["full_attention"]}, "layer_types.*each of the 32 layers"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 32}, "no sliding_window"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 32}, "layer_types.*chunked_attention"),
+        ("mistral", {"layer_types": ["full_attention"] * 32}, "layer_types"),
+        ("qwen3_moe", {"mlp_only_layers": 2}, "mlp_only_layers"),
+        ("qwen3_next", {"hidden_act": "gelu_new"}, "hidden_act"),
+        ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5}}, "rope_parameters"),
+        ("gpt_neox", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"num_key_value_heads": 8}, "num_key_value_heads"),
+        ("deepseek_v3", {"auto_map": {"AutoModel": "mine.Model"}}, "its own Python code"),
+        ("roberta", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("distilbert", {"architectures": ["DistilBertForQuestionAnswering"]}, "QuestionAnswering"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "quick_gelu"}, "activation_function"),
         ("gpt2", {"n_embd": "wide"}, "n_embd should be a whole number"),

@@ -46,7 +46,14 @@ def test_tokenizer_and_labels_go_along(models, random_variables, tmp_path):
         ("gpt2", {"ffn": "none"}, "model.ffn=gelu, not none. "),
         ("gpt2", {"head_dim": 8}, "model.head_dim=4, not 8"),
         ("gpt2", {"heads": 3, "head_dim": 5}, "model.heads"),
-        ("llama", {"qk_norm": True}, "Llama, needs model.qk_norm=false, not true. "),
+        ("llama", {"rope_layout": "interleaved"}, "Llama, needs model.rope_layout=halves, not i"),
+        ("llama", {"qk_norm": True, "attention_scale": 0.5}, "model.attention_scale=null, not 0.5"),
+        ("llama", {"first_layers": [{"ffn_width": 8}]}, "model.ffn_width=42, not 8. "),
+        ("llama", {"first_layers": [{"qkv_bias": True}]}, "model.first_layers=[], not [{"),
+        ("llama", {"position": "learned", "layer_pattern": [{"position": "rope"}]}, "not learned"),
+        ("llama", {"layer_pattern": [{"window": 2}, {"window": 3}]}, "model.window=2, not 3. "),
+        ("llama", {"hf_model_type": "lama"}, "model.hf_model_type is 'lama'. Use one of gpt2"),
+        ("mixtral", {"moe": {"experts": 3, "router": "sigmoid"}}, "model.moe.router=softmax, not"),
         ("llama", {"ffn": "relu2"}, "model.ffn=swiglu, not relu2. "),
         ("llama", {"head_bias": True}, "model.head_bias=false, not true. "),
         ("bert", {"pooling": "mean"}, "BERT, needs model.pooling=first, not mean. "),
@@ -62,6 +69,56 @@ def test_the_switch_in_the_way_is_named(case, changes, message, models, tmp_path
         hub.export_hf(tmp_path / "out", model, {})
     assert message in str(error.value)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "expected"),
+    [
+        ("llama", {"hf_model_type": "mistral"}, "MistralForCausalLM"),
+        ("llama", {"hf_model_type": "mistral", "qk_norm": True}, "Qwen3ForCausalLM"),
+        ("llama", {"window": 4}, "Qwen2ForCausalLM"),  # Though Mistral would need no rewrite.
+        ("bert", {"hf_model_type": "xlm-roberta"}, "XLMRobertaForSequenceClassification"),
+        ("bert-encoder", {"norm_eps": 1e-12}, "BertModel"),
+    ],
+)
+def test_which_family_is_chosen(case, changes, expected, models, random_variables, tmp_path, caplog):
+    model = models[case].clone(config=models[case].config.replace(**changes))
+    assert hub.export_hf(tmp_path, model, random_variables(model)) == expected
+    assert ("no longer fits its family, Mistral" in caplog.text) == ("qk_norm" in changes)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("distilbert", "DistilBert"), ("roberta", "Roberta")]
+)
+def test_a_fine_tuned_encoder_returns_to_its_family(
+    family, name, cli, models, random_variables, tmp_path
+):
+    tokenizer = jf.Tokenizer.train("char", ["good bad"], task="classification")
+    config = models["bert-encoder"].config.replace(hf_model_type=family, norm_eps=1e-12, layers=1)
+    model = jf.Encoder(config)
+    hub.export_hf(tmp_path / "in", model, random_variables(model), tokenizer)
+    rows = [f"{word}{'o' * i},{word}" for i in range(10) for word in ("good", "bad")]
+    (tmp_path / "data.csv").write_text("\n".join(["text,label", *rows]))
+    settings = ["task=classification", "train.steps=1", "train.batch_size=8", "data.length=16"]
+    sources = [f"init_from={tmp_path / 'in'}", f"data.train={tmp_path / 'data.csv'}"]
+    trained = cli("train", "finetune", *settings, *sources, "--out", tmp_path / "run")
+    assert trained.exit_code == 0, trained.stderr
+    result = cli("export", tmp_path / "run", "--format", "hf", "--out", tmp_path / "out")
+    assert f"Wrote a {name}ForSequenceClassification" in result.stdout
+
+
+def test_deepseeks_draft_layer_is_skipped(random_variables, tmp_path):
+    sizes = {"vocab_size": 11, "width": 8, "heads": 2, "layers": 2}
+    moe = {"experts": 4, "router": "sigmoid", "shared_experts": 1}
+    model = jf.LanguageModel(ModelConfig.modern(**sizes, attention="latent", kv_heads=None, moe=moe))
+    assert hub.export_hf(tmp_path, model, random_variables(model)) == "DeepseekV3ForCausalLM"
+    path = tmp_path / "config.json"
+    shorter = json.loads(path.read_text()) | {"num_hidden_layers": 1}
+    path.write_text(json.dumps(shorter))
+    with pytest.raises(jf.InputError, match=r"unexpected: model\.layers\.1\."):
+        hub.import_model(tmp_path)
+    path.write_text(json.dumps(shorter | {"num_nextn_predict_layers": 1}))
+    assert hub.import_model(tmp_path)[0].config.layers == 1
 
 
 def test_a_registered_variant_is_named(tmp_path):

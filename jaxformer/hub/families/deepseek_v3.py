@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from jaxformer.config import ModelConfig
 from jaxformer.hub.families import experts, layers, llama, rope
-from jaxformer.hub.family import Json, Link, Table, unsupported
+from jaxformer.hub.family import Json, Link, Table, score_scale, unsupported
 
 
 def read(settings: Json, stored: Container[str] | None) -> Json:
@@ -72,7 +72,7 @@ def write(config: ModelConfig) -> Json:
 
 def _write_mscale(config: ModelConfig, scaling: Json) -> Json:
     """The two numbers from which DeepSeek derives the scale of all scores, and RoPE's own."""
-    shared = math.sqrt(config.resolved_attention_scale * math.sqrt(config.resolved_head_dim))
+    shared = math.sqrt(score_scale(config) * math.sqrt(config.resolved_head_dim))
     own = scaling.get("attention_factor", rope.yarn_gain(scaling["factor"]))
     step = rope.yarn_gain(scaling["factor"]) - 1
     return {
