@@ -123,7 +123,7 @@ def _choose(model: Model, tokenizer: Tokenizer | None, labels: Sequence[str] | N
     )
     if best.obstacles:
         needs = "; ".join(
-            "model.{}={}, not {}".format(key, _spelled(change.new), _spelled(change.old))
+            f"model.{key}={_spelled(change.new)}, not {_spelled(change.old)}"
             for key, change in best.changes.items()
             if key in best.obstacles
         )

@@ -146,7 +146,12 @@ def _stored_sinusoids(config: ModelConfig, checkpoint: Checkpoint) -> list[str]:
 
 
 def _check_tensors(
-    wanted: list[Leaf], spare: list[str], family: Family, settings: Json, checkpoint: Checkpoint, source: Source
+    wanted: list[Leaf],
+    spare: list[str],
+    family: Family,
+    settings: Json,
+    checkpoint: Checkpoint,
+    source: Source,
 ) -> None:
     """Raises unless the checkpoint holds just the tensors that the model needs."""
     shapes = {name: shape for leaf in wanted for name, shape in leaf.tensors.items()}

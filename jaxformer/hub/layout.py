@@ -55,7 +55,10 @@ class Leaf:
         if link.transposed and array.ndim > 1 and self._kind != "table":
             array, outputs = array.swapaxes(-1, -2), outputs - 1
         if link.unit_axis is not None:
-            array, outputs = np.expand_dims(array, link.unit_axis), outputs + (link.unit_axis <= outputs)
+            array, outputs = (
+                np.expand_dims(array, link.unit_axis),
+                outputs + (link.unit_axis <= outputs),
+            )
         own = array.shape[outputs] // link.groups
         before, turn = (
             own * sum(sizes) // link.sizes[link.part]

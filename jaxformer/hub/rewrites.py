@@ -78,7 +78,7 @@ def _fit_attention(
         size = group.config.resolved_head_dim
         if "attention/query/" in path and group.config.attention != "gated_delta":
             old, new = (layer_configs(stacks(m)[path.split("/")[0]]) for m in (model, target))
-            gains = score_scale([old[i]) / score_scale(new[i]) for i in group.layers]
+            gains = [score_scale(old[i]) / score_scale(new[i]) for i in group.layers]
             _scale(params, np.reshape(gains, (-1,) + (1,) * (value.ndim - 1)), path)
         elif "attention/" in path and value.shape != shapes[path]:
             heads = value.reshape(*value.shape[:-1], -1, size)

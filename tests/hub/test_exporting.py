@@ -81,15 +81,15 @@ def test_the_switch_in_the_way_is_named(case, changes, message, models, tmp_path
         ("bert-encoder", {"norm_eps": 1e-12}, "BertModel"),
     ],
 )
-def test_which_family_is_chosen(case, changes, expected, models, random_variables, tmp_path, caplog):
+def test_which_family_is_chosen(
+    case, changes, expected, models, random_variables, tmp_path, caplog
+):
     model = models[case].clone(config=models[case].config.replace(**changes))
     assert hub.export_hf(tmp_path, model, random_variables(model)) == expected
     assert ("no longer fits its family, Mistral" in caplog.text) == ("qk_norm" in changes)
 
 
-@pytest.mark.parametrize(
-    ("family", "name"), [("distilbert", "DistilBert"), ("roberta", "Roberta")]
-)
+@pytest.mark.parametrize(("family", "name"), [("distilbert", "DistilBert"), ("roberta", "Roberta")])
 def test_a_fine_tuned_encoder_returns_to_its_family(
     family, name, cli, models, random_variables, tmp_path
 ):
@@ -110,7 +110,9 @@ def test_a_fine_tuned_encoder_returns_to_its_family(
 def test_deepseeks_draft_layer_is_skipped(random_variables, tmp_path):
     sizes = {"vocab_size": 11, "width": 8, "heads": 2, "layers": 2}
     moe = {"experts": 4, "router": "sigmoid", "shared_experts": 1}
-    model = jf.LanguageModel(ModelConfig.modern(**sizes, attention="latent", kv_heads=None, moe=moe))
+    model = jf.LanguageModel(
+        ModelConfig.modern(**sizes, attention="latent", kv_heads=None, moe=moe)
+    )
     assert hub.export_hf(tmp_path, model, random_variables(model)) == "DeepseekV3ForCausalLM"
     path = tmp_path / "config.json"
     shorter = json.loads(path.read_text()) | {"num_hidden_layers": 1}

@@ -34,7 +34,7 @@ def write_shared(config: ModelConfig) -> Json:
     keys = llama.write_shared(config) | llama.write_bias(config) | layers.write_windows(config)
     return {key: value for key, value in keys.items() if key != "hidden_act"} | {
         "hidden_activation": "silu" if config.ffn == "swiglu" else "gelu_pytorch_tanh",
-        "query_pre_attn_scalar": max(1, round(score_scale(config)**-2)),
+        "query_pre_attn_scalar": max(1, round(score_scale(config) ** -2)),
         "final_logit_softcapping": config.logit_softcap,
         "sliding_window": keys["sliding_window"] or config.max_len,  # Needed even if unused.
     }

@@ -17,7 +17,10 @@ from jaxformer.hub.family import (
 
 
 def read(settings: Json, stored: Container[str] | None) -> Json:
-    own = {"rope_theta": settings["rotary_emb_base"], "partial_rotary_factor": settings["rotary_pct"]}
+    own = {
+        "rope_theta": settings["rotary_emb_base"],
+        "partial_rotary_factor": settings["rotary_pct"],
+    }
     return rope.read(settings | own, partial=True) | {
         "vocab_size": settings["vocab_size"],
         "max_len": settings["max_position_embeddings"],

@@ -26,7 +26,10 @@ def with_layers(fields: Json, *columns: Sequence[Json]) -> Json:
     if (first, period) == (0, 1):
         return merge(fields, layers[0])
     pattern = layers[first : first + period]
-    return fields | {"first_layers": layers[:first], "layer_pattern": pattern if any(pattern) else []}
+    return fields | {
+        "first_layers": layers[:first],
+        "layer_pattern": pattern if any(pattern) else [],
+    }
 
 
 def read_types(settings: Json, other: str, is_other: Callable[[int], object]) -> list[str]:

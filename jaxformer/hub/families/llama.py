@@ -15,7 +15,6 @@ from jaxformer.hub.family import (
 )
 from jaxformer.models import LanguageModel
 
-
 QK_NORMS = {"attention/query_norm": "self_attn.q_norm", "attention/key_norm": "self_attn.k_norm"}
 
 
