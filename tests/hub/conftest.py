@@ -1,4 +1,4 @@
-"""Small models of ours that have an equivalent in a Hugging Face family, and small ones of theirs."""
+"""Small models of ours that have a Hugging Face equivalent, and small models of theirs."""
 
 import json
 

@@ -11,6 +11,8 @@ pytestmark = pytest.mark.pretrained
         ("openai-community/gpt2", ["greedy_tokens"]),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", ["greedy_tokens", "chat_template"]),
         ("google-bert/bert-base-uncased", []),
+        ("FacebookAI/roberta-base", []),
+        ("distilbert/distilbert-base-uncased", []),
         ("google-t5/t5-small", ["greedy_tokens"]),
     ],
 )
