@@ -131,6 +131,7 @@ def their_model(torch, transformers):
         torch.manual_seed(0)
         config = kind.config_class(**ids | json.loads(json.dumps(settings)))
         config._attn_implementation = "eager"  # The fused kernel leaves out Gemma 2's cap.
+        config._experts_implementation = "eager"  # The grouped product refuses odd widths.
         model = kind(config).eval()
         for key, tensor in model.state_dict().items():
             if not (name == "MarianMTModel" and "embed_positions" in key):

@@ -132,6 +132,7 @@ def test_labels_are_in_the_order_of_their_ids(read):
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5}}, "rope_parameters"),
         ("gpt_neox", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ("gpt_neox", {"attention_bias": False}, "attention_bias"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek_v3", {"num_key_value_heads": 8}, "num_key_value_heads"),
         ("deepseek_v3", {"auto_map": {"AutoModel": "mine.Model"}}, "its own Python code"),

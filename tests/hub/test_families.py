@@ -81,7 +81,7 @@ DECODERS = {
     "gpt_neox sequential": (
         "GPTNeoXForCausalLM",
         NEOX
-        | {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}
+        | {"use_parallel_residual": False, "tie_word_embeddings": True}
         | {"rotary_pct": 0.65, "rope_scaling": YARN | {"truncate": False, "beta_fast": 2.0}},
     ),
     "deepseek_v3": (
@@ -134,7 +134,7 @@ def test_import_and_export(case, transformers, their_model, their_outputs, outpu
     name = hub.export_hf(tmp_path / "out", model, variables, None, labels)
     assert name == type(theirs.base_model if headless else theirs).__name__
     back, report = getattr(transformers, name).from_pretrained(
-        tmp_path / "out", output_loading_info=True, attn_implementation="eager"
+        tmp_path / "out", output_loading_info=True, attn_implementation="eager", experts_implementation="eager"
     )
     assert back.config.model_type == case.split()[0]
     assert not report["unexpected_keys"]
