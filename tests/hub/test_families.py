@@ -44,9 +44,9 @@ DEEPSEEK = NEOX | {
 }
 ROBERTA = NEOX | {"type_vocab_size": 1, "layer_norm_eps": 1e-5}
 DISTILBERT = {"dim": 30, "n_layers": 2, "n_heads": 3, "hidden_dim": 23}
-# Each case's name starts with its model_type.
+# Each case's name starts with its model_type. Those with no more to it are also decoded.
 DECODERS = {
-    "qwen2 mixed windows": (
+    "qwen2": (
         "Qwen2ForCausalLM",
         SIZES | WINDOW | {"num_hidden_layers": 3, "max_window_layers": 1},
     ),
@@ -134,7 +134,10 @@ def test_import_and_export(case, transformers, their_model, their_outputs, outpu
     name = hub.export_hf(tmp_path / "out", model, variables, None, labels)
     assert name == type(theirs.base_model if headless else theirs).__name__
     back, report = getattr(transformers, name).from_pretrained(
-        tmp_path / "out", output_loading_info=True, attn_implementation="eager", experts_implementation="eager"
+        tmp_path / "out",
+        output_loading_info=True,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
     assert back.config.model_type == case.split()[0]
     assert not report["unexpected_keys"]
@@ -145,7 +148,7 @@ def test_import_and_export(case, transformers, their_model, their_outputs, outpu
     chex.assert_trees_all_equal(weights, variables)
 
 
-@pytest.mark.parametrize("case", DECODERS)
+@pytest.mark.parametrize("case", [case for case in DECODERS if " " not in case])
 def test_greedy_tokens_past_the_window(case, torch, their_model, tmp_path):
     theirs = their_model(*CASES[case])
     theirs.save_pretrained(tmp_path)

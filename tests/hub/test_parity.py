@@ -152,7 +152,10 @@ def test_export(case, models, random_variables, transformers, their_outputs, out
     variables = random_variables(model)
     hub.export_hf(tmp_path, model, variables)
     theirs, report = getattr(transformers, AUTO[type(model)]).from_pretrained(
-        tmp_path, output_loading_info=True, attn_implementation="eager", experts_implementation="eager"
+        tmp_path,
+        output_loading_info=True,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
     assert theirs.config.model_type == case.split("-")[0]
     assert not report["unexpected_keys"]
