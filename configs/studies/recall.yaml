@@ -5,7 +5,7 @@ base:
   task: lm
   model: {width: 32, layers: 2, heads: 2, ffn: none, position: rope, max_len: 12}
   data: {train: recall, recall: {pairs: 4, keys: 32}}
-  train: {steps: 700, batch_size: 16, log_every: 20}
+  train: {steps: 500, batch_size: 16, log_every: 20}
   optimizer: {name: muon}
 seeds: 3
 learning_rates: [3e-3, 1e-2, 3e-2]
