@@ -15,7 +15,7 @@ _STACK_KEYS = (
     *("sinusoid_layout", "embedding_norm", "final_norm", "head_bias", "tie_embeddings"),
     *("scale_embeddings", "logit_scale", "logit_softcap", "pooling", "pooler", "pooler_activation"),
     *("token_types", "decoder_layers", "decoder_heads", "decoder_ffn_width", "decoder_vocab_size"),
-    "hf_model_type",
+    *("base_width", "base_layers", "hf_model_type"),
 )
 # Settings on which no built-in weight depends.
 _WEIGHTLESS = (
@@ -88,7 +88,10 @@ def one_of_each_kind(config: Any) -> Any:
     changes = dict(zip(configs, (*first, *(pattern or [{}])), strict=False))
     layers = max(len(changes), min(config.layers, 2))
     kept = tuple(changes.values()) if first or pattern else ()
-    return config.replace(layers=layers, decoder_layers=None, first_layers=(), layer_pattern=kept)
+    base = config.base_layers and layers / config.depth_ratio
+    return config.replace(
+        layers=layers, base_layers=base, decoder_layers=None, first_layers=(), layer_pattern=kept
+    )
 
 
 def _changed(plain: Any, where: str, changes: Mapping[str, Any]) -> Any:

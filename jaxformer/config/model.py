@@ -148,6 +148,10 @@ class ModelConfig:
     init_std: Positive | None = None
     zero_init: bool = False
 
+    # The size at which the settings were tuned. These turn on muP and CompleteP
+    base_width: Count | None = None
+    base_layers: Count | Positive | None = None
+
     # The Hugging Face family to export as. It changes no computation
     hf_model_type: str | None = None
 
@@ -266,6 +270,25 @@ class ModelConfig:
         return self.ffn_width or (8 * self.width // 3 if self.ffn in GATED else 4 * self.width)
 
     @property
+    def width_ratio(self) -> float:
+        """How many times wider than `base_width` the model is. Without muP it is 1."""
+        return self.width / (self.base_width or self.width)
+
+    @property
+    def depth_ratio(self) -> float:
+        """How many times deeper than `base_layers` the model is. Without CompleteP it is 1."""
+        return self.layers / (self.base_layers or self.layers)
+
+    @property
+    def embedding_gain(self) -> float:
+        """What multiplies the token vectors."""
+        return math.sqrt(self.base_width or self.width) if self.scale_embeddings else 1.0
+
+    @property
+    def resolved_logit_scale(self) -> float:
+        return self.logit_scale / self.width_ratio
+
+    @property
     def has_final_norm(self) -> bool:
         return self.norm_placement != "post" if self.final_norm is None else self.final_norm
 
@@ -276,8 +299,10 @@ class ModelConfig:
 
     def for_decoder(self) -> Self:
         """The config of a Seq2Seq model's decoder."""
+        layers = self.decoder_layers or self.layers
         return self.replace(
-            layers=self.decoder_layers or self.layers,
+            layers=layers,
+            base_layers=self.base_layers and layers / self.depth_ratio,
             heads=self.decoder_heads or self.heads,
             ffn_width=self.decoder_ffn_width or self.ffn_width,
             vocab_size=self.decoder_vocab_size or self.vocab_size,

@@ -163,7 +163,7 @@ def _read(
     if source.data_set and source.split:
         if os.path.exists(name := source.data_set):
             notes.append(f"{name} is the built-in data set. For your own, write ./{name}.")
-        groups = [named.fetch(name, source.split)]
+        groups = named.file_groups(name, source.split)
         # The settings for users' own files are not about these.
         config, origin = DataConfig(documents=config.documents), f"{name}:{source.split}"
     else:

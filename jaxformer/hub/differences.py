@@ -13,7 +13,7 @@ from jaxformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 # Fields that never change a trained model's outputs, or only under a switch that is compared.
 _NO_EFFECT = (
     *("dropout", "attention_dropout", "init_std", "zero_init", "options", "hf_model_type"),
-    *("layer_pattern", "first_layers", "moe", "latent", "gated_delta"),
+    *("layer_pattern", "first_layers", "moe", "latent", "gated_delta", "base_width"),
 )
 # Fields that also act outside the layers, where a pattern does not reach.
 _OUTSIDE = ("norm", "norm_eps", "centered_gains", "bias", "final_norm", "position")
@@ -81,6 +81,8 @@ def _switches(model: Model, config: ModelConfig) -> dict[str, Any]:
         "head_dim": config.resolved_head_dim,
         "ffn_width": config.resolved_ffn_width,
         "final_norm": config.has_final_norm,
+        "logit_scale": config.resolved_logit_scale,
+        "base_layers": config.base_layers if config.depth_ratio != 1 else None,
         "qkv_bias": config.has_bias("qkv"),
         "ffn_bias": config.has_bias("ffn"),
         "head_bias": config.has_bias("head"),

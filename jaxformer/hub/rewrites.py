@@ -1,6 +1,5 @@
 """Rewrites weights for a neighbouring architecture, where the outputs stay exactly the same."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,8 @@ def can_rewrite(model: Model, layer: ModelConfig, key: str, old: Any, new: Any) 
         return old
     if key in ("scale_attention", "attention_scale"):
         return not layer.qk_norm  # The norm would undo a factor in the queries.
+    if key == "base_layers":  # A norm on a sub-layer's output would undo a factor in its weights.
+        return layer.norm_placement in ("pre", "post")
     return key in ("kv_heads", "scale_embeddings", "logit_scale", "sinusoid_layout")
 
 
@@ -42,10 +43,16 @@ def rewrite(params: Params, model: Model, target: Model) -> Params:
             params[path] = np.zeros(shape, np.float32)
 
     _fit_attention(params, model, target, shapes)
-    gain = math.sqrt(old.width) ** (old.scale_embeddings - new.scale_embeddings)
+    last_layers = [path for path in params if path.split("/")[-2] in ("out", "down")]
+    _scale(params, new.depth_ratio / old.depth_ratio, *last_layers)
+    gain = old.embedding_gain / new.embedding_gain
     _scale(params, gain, "embedding/table", "target_embedding/table")
     # A tied head has just grown with its table.
-    gain = old.logit_scale / new.logit_scale / (1 if "head/kernel" in params else gain)
+    gain = (
+        old.resolved_logit_scale
+        / new.resolved_logit_scale
+        / (1 if "head/kernel" in params else gain)
+    )
     if "head/kernel" in params:
         _scale(params, gain, "head/kernel")
     elif new.has_final_norm:

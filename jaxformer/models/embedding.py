@@ -1,6 +1,5 @@
 """The input that the families share: from tokens to vectors."""
 
-import math
 from typing import Any
 
 import jax
@@ -35,4 +34,4 @@ def embed(table: Embedding, config: ModelConfig, tokens: jax.Array) -> jax.Array
             f"[batch, length, {config.width}], not {shape or type(tokens).__name__}. "
             "For one row, pass tokens[None]."
         )
-    return x * math.sqrt(config.width) if config.scale_embeddings else x
+    return x * config.embedding_gain if config.scale_embeddings else x

@@ -29,7 +29,7 @@ class Head(nn.Module):
     ) -> jax.Array:
         config, runtime = self.config, resolve(self.runtime)
         chex.assert_axis_dimension(x, -1, config.width)
-        tokens = (x * config.logit_scale).reshape(-1, config.width).astype(runtime.dtype)
+        tokens = (x * config.resolved_logit_scale).reshape(-1, config.width).astype(runtime.dtype)
         if tied is None:
             init, shape = initializer(config, "head"), (config.width, self.outputs)
             kernel = parameter(self, "kernel", init, shape, ("embed", "vocab"), role="head")

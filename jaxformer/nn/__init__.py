@@ -5,6 +5,7 @@ from jaxformer.nn.axes import constrain
 from jaxformer.nn.block import Block
 from jaxformer.nn.cache import Cache, KeyValues
 from jaxformer.nn.convolution import CausalConvolution
+from jaxformer.nn.convolution_block import ShortConvolutionBlock
 from jaxformer.nn.costs import Costs, Workload
 from jaxformer.nn.experts import Experts, MixtureOfExperts
 from jaxformer.nn.feed_forward import FeedForward
@@ -54,6 +55,7 @@ __all__ = [
     "RMSNorm",
     "RelativePosition",
     "RotaryPosition",
+    "ShortConvolutionBlock",
     "SinusoidalPosition",
     "Stack",
     "Workload",

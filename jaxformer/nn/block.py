@@ -118,6 +118,8 @@ class Block(nn.Module):
         update = update.astype(x.dtype)
         if placement in ("sandwich", "output"):
             update = normalize(config, update, f"{name}_output_norm")
+        if config.residual and config.depth_ratio != 1:  # CompleteP
+            update /= config.depth_ratio
         update = maybe_dropout(self, update, config.dropout, train)
         record(self, f"{name}_update", update)
         x = constrain(self.combine(name, x, update), "batch", None, None)

@@ -149,7 +149,12 @@ class RelativePosition(Position):
         config = self.config
         shape = (config.relative_buckets, config.heads)
         table = parameter(
-            self, "table", Normal(config.width**-0.5), shape, (None, "heads"), role="table"
+            self,
+            "table",
+            Normal((config.base_width or config.width) ** -0.5),
+            shape,
+            (None, "heads"),
+            role="table",
         )
         ahead = _distances(queries, keys)
         if self.causal:

@@ -97,7 +97,7 @@ def weights_table(model: Description) -> RenderableType:
     for title in (model["name"], "Shape", "Role", "Initialisation", "Optimizer"):
         table.add_column(Text(title), overflow="fold")
     for weight in model["weights"]:
-        scale = weight["rate_scale"]
+        scale = weight["rate_scale"] * weight["update_scale"]
         cells = (
             weight["path"],
             " x ".join(map(str, weight["shape"])),

@@ -45,7 +45,9 @@ class CompiledStep:
         self.config, self.model, self.mesh = config, model, mesh
         self.on_cpu = mesh.abstract_mesh.abstract_device.platform == "cpu"
         self.weights = weight_specs(model)
-        self.optimizer = build_optimizer(config.optimizer, config.train.steps, self.weights)
+        self.optimizer = build_optimizer(
+            config.optimizer, config.train.steps, self.weights, model.config
+        )
         params = shard_weights(self.weights, mesh)
         self.parameters = count_params(params)
         state = jax.eval_shape(lambda p: TrainState.create(p, self.optimizer), params)

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxformer.config import OptimizerConfig
+from jaxformer.config import ModelConfig, OptimizerConfig
 from jaxformer.config.registry import built_in, lookup, registered
 from jaxformer.errors import InputError
+from jaxformer.nn import mup
 from jaxformer.nn.roles import ROLES
 from jaxformer.nn.weights import WeightSpec
 
@@ -45,15 +46,23 @@ def schedule(config: OptimizerConfig, steps: int, step: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Treatment:
-    """How one weight is trained. `rate_scale` multiplies the learning rate."""
+    """How one weight is trained. `rate_scale` multiplies the learning rate.
+
+    update_scale, epsilon_scale: muP's factors, which leave weight decay as it is.
+    """
 
     optimizer: str
     decays: bool
     rate_scale: float
+    update_scale: float = 1.0
+    epsilon_scale: float = 1.0
 
 
-def treatments(config: OptimizerConfig, weights: Any) -> Any:
-    """A `Treatment` for each `WeightSpec` in the tree that `weight_specs` gives."""
+def treatments(config: OptimizerConfig, weights: Any, model: ModelConfig | None = None) -> Any:
+    """A `Treatment` for each `WeightSpec` in the tree that `weight_specs` gives.
+
+    model: the config of their model, for muP.
+    """
 
     def treat(path: Any, weight: WeightSpec) -> Treatment:
         role, in_block = ROLES[weight.role], weight.stacked and weight.is_matrix
@@ -63,20 +72,22 @@ def treatments(config: OptimizerConfig, weights: Any) -> Any:
         if role.by_sign:
             return Treatment(BY_SIGN, False, 0.0)
         left_to_adam = config.name == "muon" and not (role.muon and in_block)
+        name = "adamw" if left_to_adam else config.name
         return Treatment(
-            "adamw" if left_to_adam else config.name,
+            name,
             role.decays and weight.is_matrix,
             getattr(config, role.rate_scale) if role.rate_scale else 1.0,
+            *(mup.factors(model, weight, name == "muon") if model else ()),
         )
 
     return jax.tree.map_with_path(treat, weights)
 
 
 def build_optimizer(
-    config: OptimizerConfig, steps: int, weights: Any
+    config: OptimizerConfig, steps: int, weights: Any, model: ModelConfig | None = None
 ) -> optax.GradientTransformation:
     """Clipping, the config's update rule, weight decay and the schedule, for these `WeightSpec`."""
-    treated = treatments(config, weights)
+    treated = treatments(config, weights, model)
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     decay = optax.add_decayed_weights(
         config.weight_decay, jax.tree.map(lambda t: t.decays, treated)
@@ -85,9 +96,29 @@ def build_optimizer(
     if registered("optimizer", config.name):
         direction = _as_direction(rule, config, steps)
     else:
-        direction = rule(config, treated)
+        # Adam gives the same for a larger gradient as for a smaller epsilon, and Muon ignores both.
+        larger = jax.tree.map(lambda t: 1 / t.epsilon_scale, treated)
+        direction = _scaled(rule(config, treated), before=larger)
+    direction = _scaled(direction, after=jax.tree.map(lambda t: t.update_scale, treated))
     chained = optax.chain(clip, direction, decay, _scale_by_rate(config, steps, treated))
     return _with_sign_steps(chained, config.balance_rate, treated)
+
+
+def _scaled(
+    rule: optax.GradientTransformation, before: Any = None, after: Any = None
+) -> optax.GradientTransformation:
+    """`rule` with a factor on each weight's gradient or update, and with the same state."""
+
+    def times(tree: Any, factors: Any) -> Any:
+        if factors is None:
+            return tree
+        return jax.tree.map(lambda x, factor: x if factor == 1 else x * factor, tree, factors)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates, state = rule.update(times(grads, before), state, params)
+        return times(updates, after), state
+
+    return optax.GradientTransformation(rule.init, update)
 
 
 def _with_sign_steps(

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 def weight_table(model: Model, optimizer: OptimizerConfig) -> list[dict[str, Any]]:
     """A row for each weight. `init` is None where a plug-in brings its own initialiser."""
     specs = weight_specs(model)
-    treated = flatten_dict(treatments(optimizer, specs), sep="/")
+    treated = flatten_dict(treatments(optimizer, specs, model.config), sep="/")
     return [
         {
             "path": path,

@@ -22,23 +22,29 @@ _SYMBOLS = 16  # Distinct tokens in the batch to learn.
 _RATES, _STEPS, _WARMUP = (3e-3, 3e-2, 3e-4), 150, 10
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _differentiate(model: Model, params: Any, inputs: Any, labels: jax.Array) -> Any:
-    def loss(params: Any) -> tuple[jax.Array, Any]:
-        logits: Any
-        logits, seen = trace(model, {"params": params}, *inputs)
-        if isinstance(model, Encoder):  # It has no head, so a fixed one stands in.
-            width = model.config.width
-            logits @= np.random.default_rng(0).normal(0, width**-0.5, (width, _SYMBOLS))
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        return losses.mean(), seen
+def loss_and_activations(model: Model, params: Any, inputs: Any, labels: jax.Array) -> Any:
+    """The mean cross-entropy, and what `trace` gives, with the `logits`."""
+    logits: Any
+    logits, seen = trace(model, {"params": params}, *inputs)
+    if isinstance(model, Encoder):  # It has no head, so a fixed one stands in.
+        config = model.config
+        deviation = (config.width * config.width_ratio) ** -0.5
+        logits @= np.random.default_rng(0).normal(0, deviation, (config.width, _SYMBOLS))
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return losses.mean(), seen | {"logits": logits}
 
-    return jax.value_and_grad(loss, has_aux=True)(params)
+
+_differentiate = jax.jit(jax.value_and_grad(loss_and_activations, 1, True), static_argnums=0)
+
+
+def random_batch(subject: Subject) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """Random inputs, with labels that can be learned from them."""
+    return _batch(subject, subject.tokens("target"))
 
 
 def observe(subject: Subject) -> tuple[dict[str, Any], Any]:
     """The activations on random tokens, and the gradients."""
-    inputs, labels = _batch(subject, subject.tokens("target"))
+    inputs, labels = random_batch(subject)
     (_, seen), gradients = _differentiate(subject.model, subject.params, inputs, labels)
     return jax.device_get(seen), gradients
 

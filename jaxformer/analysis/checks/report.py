@@ -61,7 +61,15 @@ ADVICE = {
         "Fix any other finding first. Then look for a stop_gradient, a saturating norm or "
         "activation, or a tiny model.logit_scale.",
     ),
+    "coordinates": (
+        "A matrix has the wrong role or ignores the config's initialisation, or the code "
+        "multiplies by something that grows with the width, so muP does not hold.",
+        "Make matrices with jaxformer.nn.Projection, or give them the role hidden or output and "
+        "that role's initializer. Divide any sum over features by their number.",
+    ),
 }
+# A report has this check only if the model uses muP.
+_OPTIONAL = ("coordinates",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +107,8 @@ class Report:
         gravity = ["failed", "not checked", "passed"]
         ranked = sorted(findings, key=lambda finding: gravity.index(finding.status))
         gravest = {finding.name: finding for finding in reversed(ranked)}
-        return cls(tuple(gravest.get(name) or not_checked(name, absent[name]) for name in ADVICE))
+        names = [name for name in ADVICE if name in gravest or name not in _OPTIONAL]
+        return cls(tuple(gravest.get(name) or not_checked(name, absent[name]) for name in names))
 
     @property
     def failed(self) -> list[str]:
@@ -119,9 +128,10 @@ class Report:
         return {"failed": self.failed, "checks": [dataclasses.asdict(f) for f in self.findings]}
 
     def __getitem__(self, name: str) -> Finding:
-        if name not in ADVICE:
-            raise KeyError(f"There is no check {name!r}. {suggest(str(name), ADVICE)}")
-        return next(finding for finding in self.findings if finding.name == name)
+        found = {finding.name: finding for finding in self.findings}
+        if name not in found:
+            raise KeyError(f"There is no check {name!r} here. {suggest(str(name), found)}")
+        return found[name]
 
     def __repr__(self) -> str:
         lines, indent = [], " " * 26

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 from jaxformer.analysis.checks import families, learning, weights
+from jaxformer.analysis.checks.coordinates import coordinates
 from jaxformer.analysis.checks.outputs import check_outputs
 from jaxformer.analysis.checks.probe import Probe
 from jaxformer.analysis.checks.report import ADVICE, Finding, Report, failed, not_checked
@@ -128,6 +129,9 @@ def _check_model(model: Model, variables: Any, length: int | None) -> Report:
         findings.append(families.cache(subject))
         if "batch" not in faults:
             findings += families.causality_in_training(subject)
+    if model.config.base_width:
+        logger.info("Checking muP at three widths.")
+        findings.append(coordinates(model))
     logger.info("Checking that the model can learn.")
     return Report.of(findings + _check_learning(subject, variables), _DOES_NOT_APPLY)
 

@@ -5,11 +5,11 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from jaxformer.data import cache
-from jaxformer.data.datasets import toys
+from jaxformer.data.datasets import novels, toys
 from jaxformer.data.formats import DOCUMENTS, LABELLED_TEXTS, PAIRS, DataFormat
 from jaxformer.errors import InputError
 
@@ -18,11 +18,15 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class DataSet:
-    """The files of each split. Without an address they are generated."""
+    """The files of each split. Without an address they are generated.
+
+    extract: gives the text of a file in some other format. Each such file is then one document.
+    """
 
     format: DataFormat
     splits: Mapping[str, tuple[str, ...]]
     address: str | None = None
+    extract: Callable[[Path], str] | None = None
 
 
 def _multi30k(ending: str, folder: str) -> DataSet:
@@ -50,6 +54,12 @@ DATA_SETS = {
         {"train": ("train.csv",), "test": ("test.csv",)},
         f"{_GITHUB}/PolyAI-LDN/task-specific-datasets/57ec275d8078af65b7731c2a98be812d844a6d6b"
         "/banking_data",
+    ),
+    "novels": DataSet(
+        DOCUMENTS,
+        novels.SPLITS,
+        f"{_GITHUB}/COST-ELTeC/ELTeC-eng/3db3b6738a836f0e1b276b6c9703e42f4297f978/level1",
+        novels.plain_text,
     ),
     "python-docs": DataSet(DOCUMENTS, {"train": ("python-docs.txt",)}),
     "recall": DataSet(DOCUMENTS, {}),  # It has no files: recall.py draws its rows.
@@ -88,7 +98,21 @@ CHECKSUMS = {
     "multi30k/val.de.gz": ("f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a"),
     "multi30k/val.en.gz": ("14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28"),
     "shakespeare/input.txt": ("86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"),
-}
+} | {f"novels/{file}": checksum for file, checksum in novels.CHECKSUMS.items()}
+
+
+def file_groups(name: str, split: str) -> list[tuple[Path, ...]]:
+    """One split as a reader takes it: files, or pairs of parallel files."""
+    paths, extract = fetch(name, split), DATA_SETS[name].extract
+    if extract is None:
+        return [paths]
+
+    def write(out: Path) -> None:
+        for path in paths:
+            (out / f"{path.stem}.txt").write_bytes(extract(path).encode())
+
+    folder, _ = cache.entry(name, [CHECKSUMS[f"{name}/{path.name}"] for path in paths], write)
+    return [(folder / f"{path.stem}.txt",) for path in paths]
 
 
 def fetch(name: str, split: str) -> tuple[Path, ...]:
