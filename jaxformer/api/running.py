@@ -14,7 +14,7 @@ from jaxformer.config.files import Overrides, Source
 from jaxformer.config.study import read_study
 from jaxformer.distributed import hosts
 from jaxformer.distributed.mesh import build_mesh
-from jaxformer.errors import RunError
+from jaxformer.errors import InputError, RunError
 from jaxformer.planning.preflight import preflight
 from jaxformer.runs.checkpoints import saved_steps
 from jaxformer.runs.folder import RunFolder, study_reader_version
@@ -96,12 +96,14 @@ def ablate(
     out: Folder | None = None,
     progress: bool = True,
     shard: str | None = None,
+    dry_run: bool = False,
 ) -> dict[str, Any]:
     """Runs a study preset, YAML file or dict, and returns the content of results.json.
 
     overrides: the study's own keys or its base run's. out: its folder, by default runs/NAME.
     shard: "I/N" trains only share I of N, from 0. Until the other shares have ended too, the
     result holds only `shard` and `missing_runs`.
+    dry_run: train and write nothing, and return the `runs` with their `flops` and `seconds`.
     The same call again runs only what is missing.
     """
     if study_reader_version(default_folder(study, "study") if out is None else out) == 1:
@@ -111,6 +113,12 @@ def ablate(
     from jaxformer.studies.study import run_study  # With SciPy, which a single run does not need.
 
     folder = default_folder(study, "study")
+    if dry_run:
+        from jaxformer.studies.dry_run import dry_run as estimate
+
+        if shard is not None:
+            raise InputError("A dry run covers the whole study. Leave out --shard.")
+        return estimate(folder.name, settings, folder if out is None else out)
     share = None if shard is None else Shard.parse(shard)
     return run_study(folder.name, settings, folder if out is None else out, progress, share)
 

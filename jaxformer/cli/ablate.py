@@ -26,6 +26,10 @@ def command(
         str | None,
         typer.Option(metavar="I/N", help="Train only share I of N, counted from 0, in --out."),
     ] = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="List the runs and estimate their cost. Train nothing."),
+    ] = False,
     plugin: Plugins = None,
     as_json: Json = False,
     distributed: hosts.Distributed = None,
@@ -39,7 +43,7 @@ def command(
     from jaxformer.api.running import ablate, default_folder
     from jaxformer.cli.process import warn_of_idle_gpu
     from jaxformer.distributed import cpu
-    from jaxformer.reports.study import study_table
+    from jaxformer.reports.study import dry_run_table, study_table
 
     if shard is not None and distributed is None:  # Slurm's tasks are then shards, not one job.
         distributed = False
@@ -52,9 +56,11 @@ def command(
     named = overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0]))
     study = overrides.pop(0) if named else "quick"
     out = out or str(default_folder(study, "study"))
-    results = ablate(study, overrides, out=out, shard=shard)
+    results = ablate(study, overrides, out=out, shard=shard, dry_run=dry_run)
     if reports and as_json:
         print_json(results)
+    elif dry_run:
+        console().print(dry_run_table(results))
     elif reports and "shard" in results:
         print(
             f"Shard {results['shard']} has ended, and the study still lacks runs of other shards. "

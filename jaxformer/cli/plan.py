@@ -1,5 +1,6 @@
 """`jaxformer plan`: will this run or study fit on that TPU slice?"""
 
+import logging
 from typing import Annotated, Any
 
 import typer
@@ -52,16 +53,20 @@ def _is_study(source: str) -> bool:
 
 def _plan_study(source: str, overrides: list[str], tpu: Any) -> dict[str, Any]:
     from jaxformer.api.resolve import without_data
-    from jaxformer.config.files import merge
-    from jaxformer.config.study import read_study
+    from jaxformer.config.study import place_of, read_study
     from jaxformer.planning.tpu_plan import plan_study
 
     study, variants = read_study(source, overrides), {}
-    for name, changes in study.variants.items():
+    for size, name, settings in study.runs():
         try:
-            variants[name] = without_data(merge(study.base, changes))
+            variants[name if size is None else f"{size}, {name}"] = without_data(settings)
         except InputError as error:
-            raise InputError(f"In the variant {name!r}: {error}") from None
+            raise InputError(f"{place_of(size, name)}: {error}") from None
+    if study.config.equal != "steps" or study.config.tokens_per_parameter:
+        logging.getLogger(__name__).warning(
+            "This plan has the variants as they are written. Their budgets depend on the data, so "
+            "see `jaxformer ablate --dry-run` for the steps and widths that they will get."
+        )
     runs = len(study.config.seed_list(0)) + len(study.config.learning_rates or ())
     return plan_study(variants, runs, tpu)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +21,8 @@ from jaxformer.config.files import (
 )
 from jaxformer.config.run import RunConfig
 from jaxformer.config.schema import Count, Positive, Seed, all_keys, from_dict, section, to_dict
-from jaxformer.config.variants import Grid, Variants, grid_cells, read_variants
+from jaxformer.config.sizes import read_sizes, split_changes
+from jaxformer.config.variants import Grid, grid_cells, read_variants
 from jaxformer.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ _MOST_AUTOMATIC_SEEDS = 200
 
 @section
 class StudyConfig:
-    """What a study file says besides `base`, `variants` and `grid`."""
+    """What a study file says besides `base`, `variants`, `grid` and `sizes`."""
 
     seeds: Count | tuple[Seed, ...] | Literal["auto"] = 3
     max_seeds: Count | None = None
@@ -44,6 +45,8 @@ class StudyConfig:
     split: Literal["valid", "test"] = "valid"
     batch_seeds: bool | None = None
     keep_weights: bool = True
+    equal: Literal["steps", "tokens", "flops", "parameters"] = "steps"
+    tokens_per_parameter: Positive | None = None
 
     def __post_init__(self) -> None:
         for key in ("seeds", "learning_rates"):
@@ -81,6 +84,7 @@ class Study:
 
     variants: each one's dotted changes to `base`, the baseline first. A grid's cells are here too.
     against: the control of each variant that names one.
+    sizes: for a ladder, each size's dotted changes.
     """
 
     config: StudyConfig
@@ -88,10 +92,28 @@ class Study:
     variants: dict[str, Settings]
     against: dict[str, str]
     grid: Grid
+    sizes: dict[str, Settings] = dataclasses.field(default_factory=dict)
+
+    def by_size(self) -> dict[str | None, "Study"]:
+        """The study at each of its sizes. One without `sizes` is its own only size, None."""
+        found: dict[str | None, Study] = {}
+        for size, changes in self.sizes.items():
+            shared, own = split_changes(changes, self.variants)
+            variants = {name: changes | own[name] for name, changes in self.variants.items()}
+            base = merge(self.base, shared)
+            found[size] = dataclasses.replace(self, base=base, variants=variants, sizes={})
+        return found or {None: self}
+
+    def runs(self) -> Iterator[tuple[str | None, str, Settings]]:
+        """The size, name and settings of each variant at each size, before any budget is met."""
+        for size, study in self.by_size().items():
+            for name, changes in study.variants.items():
+                yield size, name, merge(study.base, changes)
 
     def settings(self) -> Settings:
         """The study as a file that `read_study` reads back."""
         values = to_dict(self.config) | {"base": self.base}
+        values |= {"sizes": self.sizes} if self.sizes else {}
         controls = {name: {"against": control} for name, control in self.against.items()}
         if not self.grid:
             variants = {name: v | controls.get(name, {}) for name, v in self.variants.items()}
@@ -118,12 +140,13 @@ def read_study(
     if not isinstance(overrides, Mapping):
         overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     changes = parse_overrides(overrides) | _empty_variants(overrides)
-    listed = values.pop("variants", None)
+    listed, sizes = values.pop("variants", None), values.pop("sizes", None)
     base = _read_base(changes.pop("base", values.pop("base", {})), near)
 
     own, own_keys = {}, all_keys(StudyConfig)
     edits: Settings = {}
-    known = {*own_keys, "base", "variants", "grid"}
+    size_edits: Settings = {}
+    known = {*own_keys, "base", "variants", "grid", "sizes"}
     known |= {key.split(".")[0] for key in all_keys(RunConfig)}
     for layer in (beside(flatten(values), near), changes):
         for key in list(layer):
@@ -134,21 +157,31 @@ def read_study(
                 own[key] = layer.pop(key)
             elif head in ("variants", "grid"):
                 edits[key] = layer.pop(key)
+            elif head == "sizes":
+                size_edits[key] = layer.pop(key)
         base = merge(base, layer)
 
     config, found = from_dict(StudyConfig, own), read_variants(listed, edits, near)
     if config.max_seeds and config.seeds != "auto":
         logger.warning("max_seeds has no effect without seeds=auto.")
-    _check_shared(config, found)
-    return Study(config, base, found.changes, found.against, found.grid)
+    dropped = {str(name) for name in listed or ()} - found.changes.keys()
+    sizes = read_sizes(sizes, size_edits, near, found.changes, dropped)
+    study = Study(config, base, found.changes, found.against, found.grid, sizes)
+    _check_shared(study)
+    return study
+
+
+def place_of(size: str | None, variant: str) -> str:
+    """How an error message starts that concerns one variant."""
+    return f"In the variant {variant!r}" + ("" if size is None else f" at the size {size!r}")
 
 
 def _empty_variants(overrides: Overrides) -> Settings:
     """`variants.NAME={}` adds a variant with no changes, which has no dotted key of its own."""
     given: Any = overrides
     pairs = given.items() if isinstance(given, Mapping) else (x.split("=", 1) for x in given)
-    empty = [key for key, value in pairs if key.startswith("variants.") and str(value) == "{}"]
-    return {key: {} for key in empty if key.count(".") == 1}
+    empty = [key for key, value in pairs if str(value) == "{}" and key.count(".") == 1]
+    return {key: {} for key in empty if key.startswith(("variants.", "sizes."))}
 
 
 def _read_base(source: Any, near: Path) -> Settings:
@@ -161,8 +194,18 @@ def _read_base(source: Any, near: Path) -> Settings:
     return read_settings(source, near=near)
 
 
-def _check_shared(config: StudyConfig, variants: Variants) -> None:
+def _check_shared(study: Study) -> None:
+    config = study.config
     shared = {"task", "seed", *(["optimizer.learning_rate"] if config.learning_rates else [])}
-    for name, changes in variants.changes.items():
-        for key in shared & changes.keys():
-            raise InputError(f"The variant {name!r} sets {key}, which the study sets for all.")
+    for sized in study.by_size().values():
+        for name, changes in sized.variants.items():
+            for key in shared & changes.keys():
+                raise InputError(f"The variant {name!r} sets {key}, which the study sets for all.")
+    shared |= {"train.steps"} if config.tokens_per_parameter else set()
+    for name, changes in study.sizes.items():
+        for key in (shared | set(all_keys(StudyConfig))) & changes.keys():
+            raise InputError(f"The size {name!r} sets {key}, which the study sets for all.")
+    if config.tokens_per_parameter and "train.steps" in next(iter(study.variants.values())):
+        raise InputError(
+            "The baseline sets train.steps, which tokens_per_parameter decides. Remove one of them."
+        )

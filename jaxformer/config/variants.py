@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from jaxformer.errors import InputError, suggest
 Grid = dict[str, list[Any]]
 
 _MOST_VARIANTS = 1000
-_EXAMPLE = "as in `one-head: {model.heads: 1}`"
+# A name, a key and a value, for error messages.
+_EXAMPLES = {"variant": ("one-head", "model.heads", 1), "size": ("large", "model.width", 96)}
 _GRID_EXAMPLE = "as in `grid: {model.norm: [layernorm, rmsnorm]}`"
-_SECTIONS = {"against", *(field.name for field in dataclasses.fields(RunConfig))}
+_SECTIONS = {"against", "variants", *(field.name for field in dataclasses.fields(RunConfig))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +38,11 @@ def read_variants(listed: Any, edits: Settings, near: Path) -> Variants:
     grid = _grid({key: value for key, value in edits.items() if key.split(".")[0] == "grid"})
     cells = {name: beside(changes, near) for name, changes in grid_cells(grid).items()}
     variants = {name: dict(changes) for name, changes in cells.items()}
-    for name, changes in _listed(listed).items():
+    for name, changes in named_changes(listed, "variant").items():
         variants.setdefault(name, {}).update(beside(changes, near))
     for key, value in edits.items():
         if key.split(".")[0] == "variants":
-            _edit(variants, key.removeprefix("variants").removeprefix("."), value)
+            apply_edit(variants, key.removeprefix("variants").removeprefix("."), value, "variant")
     if not variants:
         raise InputError("A study needs `variants:`, of which the first is the baseline.")
     if len(variants) > _MOST_VARIANTS:
@@ -78,6 +79,52 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def named_changes(given: Any, noun: str) -> dict[str, Settings]:
+    """The dotted changes under each name in `variants:` or `sizes:`."""
+    example = "as in `{}: {{{}: {}}}`".format(*_EXAMPLES[noun])
+    if not isinstance(given or {}, Mapping):
+        raise InputError(f"`{noun}s` maps each name to its changes, {example}.")
+    for name, count in collections.Counter(map(str, given or {})).items():
+        if count > 1:
+            raise InputError(f"Two {noun}s are named {name!r}. Rename one of them.")
+        if not name.strip():
+            raise InputError(f"A {noun} has no name. Give it one, {example}.")
+    found = {}
+    for name, changes in (given or {}).items():
+        if not isinstance(changes or {}, Mapping):
+            raise InputError(f"The {noun} {name!r} must map keys to values, {example}.")
+        found[str(name)] = flatten(changes or {})
+    return found
+
+
+def apply_edit(named: dict[str, Settings], key: str, value: Any, noun: str) -> None:
+    """Applies `variants.KEY=value` or `sizes.KEY=value`."""
+    if key in named and value is None:
+        del named[key]
+        return
+    if value == {}:
+        named.setdefault(key, {})
+        return
+    name, setting = split_name(key, named)
+    if setting.split(".")[0] not in _SECTIONS and value is None:
+        raise InputError(f"There is no {noun} {key!r} to leave out. {suggest(key, named)}")
+    if not setting or key in named:
+        name, setting, value = _EXAMPLES[noun]
+        raise InputError(
+            f"Add a {noun} as in {noun}s.{name}.{setting}={value}, or leave one out with "
+            f"{noun}s.{name}=null."
+        )
+    named.setdefault(name, {})[setting] = value
+
+
+def split_name(key: str, names: Collection[str]) -> tuple[str, str]:
+    """The two parts of NAME.SETTING. A name may hold dots: it ends where a setting starts."""
+    splits = [(key[:at], key[at + 1 :]) for at, mark in enumerate(key) if mark == "." and at]
+    settings = [(name, rest) for name, rest in splits if rest.split(".")[0] in _SECTIONS]
+    existing = [(name, rest) for name, rest in settings if name in names]
+    return existing[-1] if existing else (settings or splits or [(key, "")])[0]
+
+
 def _grid(edits: Settings) -> Grid:
     if edits.pop("grid", None) is not None:
         raise InputError(f"`grid` maps each key to a list of its values, {_GRID_EXAMPLE}.")
@@ -96,44 +143,6 @@ def _grid(edits: Settings) -> Grid:
         if len(set(map(as_text, values))) < len(values) or max(map(values.count, values)) > 1:
             raise InputError(f"The grid gives {key} as {values}. List each value only once.")
     return grid
-
-
-def _listed(given: Any) -> dict[str, Settings]:
-    if not isinstance(given or {}, Mapping):
-        raise InputError(f"`variants` maps each name to its changes, {_EXAMPLE}.")
-    for name, count in collections.Counter(map(str, given or {})).items():
-        if count > 1:
-            raise InputError(f"Two variants are named {name!r}. Rename one of them.")
-        if not name.strip():
-            raise InputError(f"A variant has no name. Give it one, {_EXAMPLE}.")
-    variants = {}
-    for name, changes in (given or {}).items():
-        if not isinstance(changes or {}, Mapping):
-            raise InputError(f"The variant {name!r} must map keys to values, {_EXAMPLE}.")
-        variants[str(name)] = flatten(changes or {})
-    return variants
-
-
-def _edit(variants: dict[str, Settings], key: str, value: Any) -> None:
-    """Applies `variants.KEY=value`. A name may hold dots: it ends where a setting starts."""
-    if key in variants and value is None:
-        del variants[key]
-        return
-    if value == {}:
-        variants.setdefault(key, {})
-        return
-    splits = [(key[:at], key[at + 1 :]) for at, mark in enumerate(key) if mark == "." and at]
-    settings = [(name, rest) for name, rest in splits if rest.split(".")[0] in _SECTIONS]
-    existing = [(name, rest) for name, rest in settings if name in variants]
-    if not settings and value is None:
-        raise InputError(f"There is no variant {key!r} to leave out. {suggest(key, variants)}")
-    if not splits or key in variants:
-        raise InputError(
-            "Add a variant as in variants.two-heads.model.heads=2, or leave one out with "
-            "variants.two-heads=null."
-        )
-    name, setting = existing[-1] if existing else (settings or splits)[0]
-    variants.setdefault(name, {})[setting] = value
 
 
 def _check_controls(names: list[str], against: dict[str, str]) -> None:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.config import RunConfig, Settings, from_dict, presets, read_settings
-from jaxformer.config.files import flatten, merge, parse_overrides
+from jaxformer.config.files import flatten, parse_overrides
 from jaxformer.config.registry import load_plugin
 from jaxformer.config.schema import all_keys
 from jaxformer.config.slices import Slice
-from jaxformer.config.study import read_study
+from jaxformer.config.study import place_of, read_study
 from jaxformer.data.datasets.named import DATA_SETS
 from jaxformer.errors import InputError, suggest
 
@@ -100,12 +100,11 @@ class _Rehearsal:
         elif command == "train":
             self._check_run(read_settings(source, overrides))
         else:
-            study = read_study(source, overrides)
-            for name, changes in study.variants.items():
+            for size, name, settings in read_study(source, overrides).runs():
                 try:
-                    self._check_run(merge(study.base, changes), in_study=True)
+                    self._check_run(settings, in_study=True)
                 except InputError as error:
-                    raise InputError(f"In the variant {name!r}: {error}") from None
+                    raise InputError(f"{place_of(size, name)}: {error}") from None
 
     def _check_changes(self, changes: Settings) -> None:
         for key in changes:

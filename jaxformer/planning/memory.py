@@ -17,6 +17,16 @@ class TooLarge(InputError):
     """A run needs more memory than each of its devices has."""
 
 
+def bytes_needed(program: CompiledStep, rows: int, length: int, kernel: str) -> tuple[int, int]:
+    """Low estimates for each device: of weights, gradients and optimizer, and of activations."""
+    state, mesh = program.abstract_state, program.mesh
+    held = device_bytes(state) + device_bytes(state.params)  # The second is the gradient.
+    own_rows = max(1, rows // program.micro_batches(rows, length) // batch_shards(mesh))
+    passing = activation_bytes(program.model, own_rows, length, "reference" in kernel)
+    passing //= mesh.shape["tensor"]
+    return held, passing
+
+
 def check_fits(
     program: CompiledStep, rows: int, length: int, kernel: str, capacity: int | None = None
 ) -> None:
@@ -24,12 +34,8 @@ def check_fits(
 
     capacity: the bytes of each device, for devices that cannot be asked.
     """
-    state, mesh = program.abstract_state, program.mesh
-    held = device_bytes(state) + device_bytes(state.params)  # The second is the gradient.
-    own_rows = max(1, rows // program.micro_batches(rows, length) // batch_shards(mesh))
-    passing = activation_bytes(program.model, own_rows, length, "reference" in kernel)
-    passing //= mesh.shape["tensor"]
-    capacity = capacity or _capacity(mesh.local_devices)
+    held, passing = bytes_needed(program, rows, length, kernel)
+    capacity = capacity or _capacity(program.mesh.local_devices)
     if capacity is None or held + passing <= capacity:
         return
     if held > capacity / 2:

@@ -6,17 +6,22 @@ from typing import Any
 import yaml
 from rich.console import RenderableType
 
-from jaxformer.reports import study_text
-from jaxformer.reports.study_csv import runs_csv, variants_csv
+from jaxformer.reports import ladder_text, study_text
+from jaxformer.reports.study_csv import runs_csv, scaling_csv, variants_csv
 from jaxformer.reports.study_paper import latex_document, latex_tables, markdown
 from jaxformer.reports.study_setup import setup
-from jaxformer.reports.study_terminal import StudyTable
+from jaxformer.reports.study_terminal import DryRunTable, StudyTable
 from jaxformer.reports.study_text import Results
 
 
 def study_table(results: Results) -> RenderableType:
     """The table and its footnotes, for `rich.console.Console.print`."""
     return StudyTable(study_text.printable(results))
+
+
+def dry_run_table(found: Results) -> RenderableType:
+    """What `ablate(dry_run=True)` returned, for `rich.console.Console.print`."""
+    return DryRunTable(study_text.printable(found))
 
 
 def study_files(results: Results, for_paper: bool = False) -> dict[str, str | bytes]:
@@ -32,6 +37,8 @@ def study_files(results: Results, for_paper: bool = False) -> dict[str, str | by
         "report.md": markdown(shown, list(figures) if for_paper else []),
         "table.tex": latex_tables(shown),
     }
+    if results["scaling"]:
+        found["scaling.csv"] = scaling_csv(results)
     if for_paper:
         found["report.tex"] = latex_document(shown, list(figures))
         for name, figure in figures.items():
@@ -55,6 +62,7 @@ def _html(results: Results, images: dict[str, str]) -> str:
     return templates.get_template("study.html").render(
         results=results,
         text=study_text,
+        ladder=ladder_text,
         setup=setup(results),
         rows=study_text.rows(results),
         images=images,

@@ -2,12 +2,15 @@
 
 import csv
 import io
+from collections.abc import Callable
 from typing import Any
 
 from jaxformer.config.files import flatten
 from jaxformer.config.variants import as_text
-from jaxformer.reports import study_text
+from jaxformer.reports import ladder_text, study_text
 from jaxformer.reports.study_text import Results
+
+Records = list[dict[str, Any]]
 
 _COPIED_COLUMNS = (
     "p_value",
@@ -24,11 +27,48 @@ _COPIED_COLUMNS = (
     "rate_at_edge",
 )
 # After the seeds' columns, so that the earlier columns keep their positions.
-_LAST_COLUMNS = ("against", "standard_deviation", "steps", "skipped_steps", "train_flops")
+_LAST_COLUMNS = ("against", "standard_deviation", "steps", "skipped_steps", "train_flops", "tokens")
 
 
 def variants_csv(results: Results) -> str:
-    """One row for each variant."""
+    """One row for each variant at each size."""
+    seeds = max((size["seeds"] for size in ladder_text.sizes(results)), key=len)
+    return _csv(_at_each_size(results, lambda size: _variants(size | {"seeds": seeds})))
+
+
+def runs_csv(results: Results) -> str:
+    """One row for each run behind a verdict, and a column for each key that a variant changes."""
+    rows = [row for size in ladder_text.sizes(results) for row in size["variants"]]
+    keys = list(dict.fromkeys(key for row in rows for key in row["changes"]))
+    return _csv(_at_each_size(results, lambda size: _runs(size, keys)))
+
+
+def scaling_csv(results: Results) -> str:
+    """One row for each multiplier. Those with no size are the overall ones."""
+    return _csv(
+        [
+            {"name": row["name"], "against": row["against"], "cost": cost}
+            | {"size": None if own is gain else own["name"], "multiplier": own["multiplier"]}
+            | dict(
+                zip(("interval_low", "interval_high"), own["interval"] or (None, None), strict=True)
+            )
+            | {"extrapolated": own["extrapolated"], "trend": own.get("trend")}
+            for row in results["scaling"]
+            for cost, gain in (("flops", row), ("seconds", row["time"]))
+            for own in (*gain["sizes"], gain)
+        ]
+    )
+
+
+def _at_each_size(results: Results, records: Callable[[Results], Records]) -> Records:
+    return [
+        record | ({"size": size["size"]} if results["sizes"] else {})
+        for size in ladder_text.sizes(results)
+        for record in records(size)
+    ]
+
+
+def _variants(results: Results) -> Records:
     records = []
     for variant in results["variants"]:
         low, high = variant["interval"] or (None, None)
@@ -49,13 +89,12 @@ def variants_csv(results: Results) -> str:
                 **{key: variant[key] for key in _LAST_COLUMNS},
             }
         )
-    return _csv(records)
+    return records
 
 
-def runs_csv(results: Results) -> str:
-    """One row for each run behind a verdict, and a column for each key that a variant changes."""
+def _runs(results: Results, keys: list[str]) -> Records:
     base = flatten(results["base"])
-    factors = {key: base.get(key) for v in results["variants"] for key in v["changes"]}
+    factors = {key: base.get(key) for key in keys}
     records = []
     for variant in results["variants"]:
         levels = {key: _level(value) for key, value in (factors | variant["changes"]).items()}
@@ -73,7 +112,7 @@ def runs_csv(results: Results) -> str:
                         "folder": variant["runs"][index],
                     }
                 )
-    return _csv(records)
+    return records
 
 
 def _level(value: Any) -> Any:

@@ -5,6 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jaxformer.reports import study_text, style
+from jaxformer.reports.ladder_figures import scaling_plot
 from jaxformer.reports.study_text import Results, Variant
 
 # templates/style.css gives the verdicts the same colours.
@@ -20,6 +21,8 @@ _COLOURS = {
 def figures(results: Results) -> dict[str, Figure]:
     """The figures that these results have something to show in, by name."""
     variants, found = results["variants"], {}
+    if results["scaling"]:
+        found["scaling"] = scaling_plot(results)
     if any(variant["difference"] is not None for variant in variants):
         found["differences"] = forest_plot(results)
     if any(value is not None for variant in variants for value in variant["values"]):

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Sequence
 
-from jaxformer.reports import escaping, study_text
+from jaxformer.reports import escaping, ladder_text, study_text
 from jaxformer.reports.study_setup import setup
 from jaxformer.reports.study_text import EffectRow, Results, Row
 
 Columns = dict[str, list[str]]
 
-_TEXT_COLUMNS = ("Variant", "Effect", "Against", "Verdict")
+_TEXT_COLUMNS = ("Variant", "Effect", "Against", "Verdict", "Trend")
 _FIGURES = {
+    "scaling": "Score against compute, and the compute multiplier against size",
     "differences": "Each variant's difference from its control",
     "scores": "Each seed's score",
     "validation-loss": "Validation loss",
@@ -30,27 +31,40 @@ def markdown(results: Results, figures: list[str]) -> str:
         "\n".join(f"- **{label}:** {text(fact)}" for label, fact in setup(results).items()),
         f"To repeat it:\n\n{fence}bash\n{results['command']}\n{fence}",
     ]
-    for columns in _tables(results):
-        rule = [":--" if header in _TEXT_COLUMNS else "--:" for header in columns]
-        body = [map(text, cells) for cells in zip(*columns.values(), strict=True)]
-        parts.append("\n".join(f"| {' | '.join(cells)} |" for cells in [columns, rule, *body]))
-    parts += map(text, _notes(results))
+    if sentences := ladder_text.sentences(results):
+        parts.insert(1, "\n".join(f"- {text(sentence)}" for sentence in sentences))
+    for heading, tables, notes in _sections(results):
+        parts += [f"## {text(heading)}"] if heading else []
+        for columns in tables:
+            rule = [":--" if header in _TEXT_COLUMNS else "--:" for header in columns]
+            body = [map(text, cells) for cells in zip(*columns.values(), strict=True)]
+            lines = [map(text, columns), rule, *body]
+            parts.append("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
+        parts += map(text, notes)
     parts += [f"![{_FIGURES[name]}](figures/{name}.svg)" for name in figures]
     return "\n\n".join(parts) + "\n"
 
 
 def latex_tables(results: Results) -> str:
-    r"""One float for `\input`. It uses booktabs' rules if that is loaded, and needs no package."""
+    r"""Floats for `\input`. They use booktabs' rules if that is loaded, and need no package."""
     facts = [f"{label}: {fact}." for label, fact in setup(results).items()]
-    caption = " ".join([f"{results['name']}.", *_opening(results), *facts])
+    opening = [*ladder_text.sentences(results), *_opening(results), *facts]
+    floats = [f"% To repeat it: {results['command']}\n"]
+    for heading, tables, notes in _sections(results):
+        title = ": ".join(filter(None, [results["name"], heading]))
+        floats.append(_latex_float(title, " ".join([f"{title}.", *opening]), tables, notes))
+        opening = []
+    return "".join(floats)
+
+
+def _latex_float(title: str, caption: str, tables: list[Columns], notes: list[str]) -> str:
     lines = [
-        f"% To repeat it: {results['command']}",
         r"\begin{table}[htbp]",
         *(rf"\providecommand{{\{rule}rule}}{{\hline}}" for rule in ("top", "mid", "bottom")),
-        rf"\caption[{{{escaping.latex(results['name'])}}}]{{{escaping.latex(caption)}}}",
+        rf"\caption[{{{escaping.latex(title)}}}]{{{escaping.latex(caption)}}}",
         r"\smallskip\centering\footnotesize\setlength{\tabcolsep}{4pt}",
     ]
-    for columns in _tables(results):
+    for columns in tables:
         alignments = list(map(_alignment, columns, columns.values()))
         wraps = [alignment.startswith("p") for alignment in alignments]
         body = [
@@ -66,7 +80,7 @@ def latex_tables(results: Results) -> str:
             r"\bottomrule",
             r"\end{tabular}\par\medskip",
         ]
-    lines += [r"\raggedright", *(escaping.latex(note) + r"\par" for note in _notes(results))]
+    lines += [r"\raggedright", *(escaping.latex(note) + r"\par" for note in notes)]
     return "\n".join([*lines, r"\end{table}", ""])
 
 
@@ -87,6 +101,18 @@ def latex_document(results: Results, figures: list[str]) -> str:
             r"\end{figure}",
         ]
     return "\n".join([*lines, r"\end{document}", ""])
+
+
+def _sections(results: Results) -> list[tuple[str, list[Columns], list[str]]]:
+    """The heading, tables and notes of each part of the report."""
+    if not results["sizes"]:
+        return [("", _tables(results), _notes(results))]
+    sections = [
+        (caption, [columns], [] if index else ladder_text.notes(results))
+        for index, (caption, columns) in enumerate(ladder_text.tables(results).items())
+    ]
+    sizes = ladder_text.sizes(results)
+    return sections + [(ladder_text.size_heading(s), _tables(s), _notes(s)) for s in sizes]
 
 
 def _opening(results: Results) -> list[str]:
@@ -110,7 +136,7 @@ def _tables(results: Results) -> list[Columns]:
     tables = [variants | _comparisons(rows)]
     if effects:
         tables.append({"Effect": [effect.name for effect in effects]} | _comparisons(effects))
-    return tables
+    return [*tables, {"Variant": variants["Variant"]} | study_text.budget_columns(rows)]
 
 
 def _comparisons(rows: Sequence[Row | EffectRow]) -> Columns:
@@ -134,4 +160,7 @@ def _latex_cell(wraps: bool, header: str, cell: str) -> str:
     if header in _TEXT_COLUMNS:
         return r"\raggedright " * wraps + escaping.latex(cell)
     # Maths gives a true minus sign. A comma in braces takes no space after it.
-    return "--" if cell == study_text.MISSING else "$" + re.sub(r",(?=\d)", "{,}", cell) + "$"
+    if cell == study_text.MISSING or cell[-1].isalpha():
+        return "--" if cell == study_text.MISSING else cell
+    maths = re.sub(r",(?=\d)", "{,}", cell).replace("*", "^*").replace(" [", r"\;[")
+    return f"${maths}$"

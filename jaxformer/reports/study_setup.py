@@ -49,7 +49,15 @@ def setup(results: Results) -> dict[str, str]:
             f"weight decay {optimizer['weight_decay']:g}",
         ],
     }
-    return {label: ", ".join(filter(None, parts)) for label, parts in facts.items()}
+    found = {label: ", ".join(filter(None, parts)) for label, parts in facts.items()}
+    if not results["sizes"]:
+        return found
+    at = f" at {results['size']}"
+    found = {label + at * (label in ("Model", "Training")): fact for label, fact in found.items()}
+    sizes = (
+        f"{s['name']} ({s['variants'][0]['parameters']:,} parameters)" for s in results["sizes"]
+    )
+    return found | {"Sizes": ", ".join(sizes)}
 
 
 def _files(source: Any) -> str:

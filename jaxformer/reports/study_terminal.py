@@ -8,7 +8,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from jaxformer.reports import study_text
+from jaxformer.reports import ladder_text, study_text
 from jaxformer.reports.study_setup import setup
 from jaxformer.reports.study_text import EffectRow, Results, Row
 
@@ -22,6 +22,7 @@ _VERDICT_STYLES = {
     "inconclusive": "yellow",
     "diverged": "magenta",
 }
+_NAME_COLUMNS = ("Variant", "Effect", "Against", "Verdict", "Trend")
 _GAP = 2
 _NARROWEST_NAME = 12
 
@@ -34,27 +35,84 @@ class StudyTable:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         results, width = self.results, options.max_width
-        rows, effects = study_text.rows(results), study_text.effect_rows(results)
         yield Text.assemble((results["name"], "bold"), f": {study_text.headline(results)}")
         for label, fact in setup(results).items():
             yield Text(f"{label}: {fact}", "dim")
         yield Text(" ".join(study_text.cautions(results)) + "\n")
 
-        scores = {"Mean": [Text(row.mean) for row in rows]} | _comparisons(rows)
-        if study_text.has_controls(results):
-            scores = {"Against": [Text(row.against) for row in rows]} | scores
-        names = {"Variant": [Text(row.name) for row in rows]}
-        yield from _fitted(names, [scores, _costs(results, rows)], width)
-        if effects:
+        if sentences := ladder_text.sentences(results):
+            yield Text("\n".join(sentences) + "\n")
+        for caption, columns in ladder_text.tables(results).items():
+            yield Text(caption, "bold")
+            cells = {header: list(map(Text, own)) for header, own in columns.items()}
+            if _width(cells) > width:  # Each interval then goes beneath its multiplier.
+                cells |= {
+                    header: [Text(cell.replace(" [", "\n[")) for cell in own]
+                    for header, own in columns.items()
+                    if header not in _NAME_COLUMNS
+                }
+            yield from _fitted({"Variant": cells.pop("Variant")}, [cells], width)
             yield Text()
-            names = {"Effect": [Text(effect.name) for effect in effects]}
-            yield from _fitted(names, [_comparisons(effects)], width)
 
-        yield Text()
-        for number, remark in enumerate(study_text.footnotes(results), 1):
-            yield Text(f"[{number}] {remark}")
-        for line in study_text.captions(results):
+        sizes = ladder_text.sizes(results)
+        for size in sizes:
+            if results["sizes"]:
+                yield Text("\n" * (size is not sizes[0]) + ladder_text.size_heading(size), "bold")
+            yield from _verdicts(size, width)
+        for line in (*ladder_text.notes(results), *ladder_text.captions(results)):
             yield Text(line, "dim")
+
+
+@dataclasses.dataclass(frozen=True)
+class DryRunTable:
+    """What a study would train, and what that would cost."""
+
+    found: Results
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        found, short = self.found, study_text.abbreviate
+        rows = found["runs"]
+        names = [", ".join(filter(None, [row["size"], row["name"]])) for row in rows]
+        columns = {
+            "Runs left": [f"{row['to_train']:,}" for row in rows],
+            "Parameters": [short(row["parameters"]) for row in rows],
+            "Steps": [f"{row['steps']:,}" for row in rows],
+            "Tokens": [short(row["tokens"]) for row in rows],
+            "FLOPs": [short(row["train_flops"]) for row in rows],
+            "Memory": [short(row["memory_bytes"]) + "B" for row in rows],
+            "Time": [study_text.duration(row["seconds"]) for row in rows],
+        }
+        cells = {header: list(map(Text, own)) for header, own in columns.items()}
+        yield from _fitted({"Variant": list(map(Text, names))}, [cells], options.max_width)
+        yield Text(
+            f"\n{found['name']}: {found['to_train']:,} runs are left to train, with "
+            f"{found['flops']:.3g} FLOPs. That should take about "
+            f"{study_text.duration(found['seconds'])} on this machine. Nothing was trained."
+        )
+        if found["max_seeds"]:
+            yield Text(f"With seeds=auto, a variant may go on to {found['max_seeds']} seeds.")
+        yield Text(
+            "Each row's figures are for one run. Memory is a low estimate for each device. Times "
+            "come from a few steps of the first variants, scaled by FLOPs.",
+            "dim",
+        )
+
+
+def _verdicts(results: Results, width: int) -> RenderResult:
+    rows, effects = study_text.rows(results), study_text.effect_rows(results)
+    scores = {"Mean": [Text(row.mean) for row in rows]} | _comparisons(rows)
+    if study_text.has_controls(results):
+        scores = {"Against": [Text(row.against) for row in rows]} | scores
+    names = {"Variant": [Text(row.name) for row in rows]}
+    budgets = {key: list(map(Text, own)) for key, own in study_text.budget_columns(rows).items()}
+    yield from _fitted(names, [scores, _costs(results, rows), budgets], width)
+    if effects:
+        yield Text()
+        names = {"Effect": [Text(effect.name) for effect in effects]}
+        yield from _fitted(names, [_comparisons(effects)], width)
+    yield Text()
+    for number, remark in enumerate(study_text.footnotes(results), 1):
+        yield Text(f"[{number}] {remark}")
 
 
 def _fitted(names: Columns, parts: list[Columns], width: int) -> RenderResult:
@@ -63,7 +121,11 @@ def _fitted(names: Columns, parts: list[Columns], width: int) -> RenderResult:
     if _width(names | whole) <= width:
         yield _table(names | whole)
     elif room >= min(_width(names), _NARROWEST_NAME):
-        for index, part in enumerate(parts):
+        shared = parts[:1]
+        for part in parts[1:]:
+            fits = len(shared) > 1 and _width(names | shared[-1] | part) <= width
+            shared.append(shared.pop() | part if fits else part)
+        for index, part in enumerate(shared):
             if index:
                 yield Text()
             yield _table(names | part)
@@ -95,7 +157,7 @@ def _costs(results: Results, rows: list[Row]) -> Columns:
         costs["KV/token"] = [Text(row.cache) for row in rows]
     if len({row.rate for row in rows}) > 1 or any(v["sweep"] for v in results["variants"]):
         costs["Rate"] = [Text(row.rate) for row in rows]
-    return costs | {"Time/run": [Text(row.time) for row in rows]}
+    return costs
 
 
 def _verdict(row: Row | EffectRow) -> Text:
@@ -110,7 +172,7 @@ def _verdict(row: Row | EffectRow) -> Text:
 
 def _width(columns: Columns) -> int:
     widths = [
-        max(len(header), *(line.cell_len for cell in cells for line in cell.split()))
+        max(Text(header).cell_len, *(line.cell_len for cell in cells for line in cell.split()))
         for header, cells in columns.items()
     ]
     return sum(widths) + _GAP * (len(widths) - 1)
@@ -120,8 +182,8 @@ def _table(columns: Columns) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for header in columns:
         table.add_column(
-            header,
-            justify="left" if header in ("Variant", "Effect", "Against", "Verdict") else "right",
+            Text(header),
+            justify="left" if header in _NAME_COLUMNS else "right",
             # Only a name may take a second line, and it is folded there, not cut.
             no_wrap=header not in ("Variant", "Effect"),
             overflow="fold",

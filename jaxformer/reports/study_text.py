@@ -13,6 +13,7 @@ Variant = dict[str, Any]
 MISSING = "-"
 _METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF", "macro_f1": "macro-F1"}
 _SPLIT_NAMES = {"valid": "validation"}
+_BUDGETS = {"tokens": "tokens", "flops": "training FLOPs", "parameters": "parameters"}
 _LEAK_CHECKS = {"causality", "padding", "batch"}
 # Control characters, line separators, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -40,6 +41,9 @@ class Row:
     cache: str
     rate: str
     time: str
+    steps: str
+    tokens: str
+    train_flops: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +89,10 @@ def headline(results: Results) -> str:
 def cautions(results: Results) -> list[str]:
     """What every report says before its table."""
     lines = ["Each verdict holds for this model size and training budget only."]
+    if results["sizes"]:
+        lines = ["Each verdict holds for its size, and each trend for this range of sizes only."]
+    if results["equal"] != "steps":
+        lines.append(f"Every variant has the baseline's {_BUDGETS[results['equal']]}, within 2%.")
     if missing := results["missing_runs"]:
         more = "At least " if results["max_seeds"] else ""
         runs = "1 run has" if missing == 1 else f"{missing} runs have"
@@ -102,6 +110,16 @@ def has_unequal_seeds(results: Results) -> bool:
     """Whether a table must give each row's number of seeds."""
     counts = {len(results["seeds"]), *(len(variant["seeds"]) for variant in results["variants"])}
     return bool(results["max_seeds"]) or len(counts) > 1
+
+
+def budget_columns(rows: list[Row]) -> dict[str, list[str]]:
+    """What each run spent."""
+    return {
+        "Steps": [row.steps for row in rows],
+        "Tokens": [row.tokens for row in rows],
+        "FLOPs": [row.train_flops for row in rows],
+        "Time/run": [row.time for row in rows],
+    }
 
 
 def score(results: Results, value: float | None, sign: str = "") -> str:
@@ -129,7 +147,7 @@ def rows(results: Results) -> list[Row]:
             Row(
                 name=variant["name"],
                 against=variant["against"] or MISSING,
-                changes=settings(variant["changes"]),
+                changes=settings(variant["changes"] | variant["budget_changes"]),
                 seeds=str(len(values)),
                 values=[values.get(seed, MISSING) for seed in results["seeds"]],
                 mean=score(results, variant["mean"]),
@@ -141,7 +159,10 @@ def rows(results: Results) -> list[Row]:
                 flops=abbreviate(variant["flops_per_token"]),
                 cache=MISSING if cache is None else f"{cache:,} B",
                 rate=f"{variant['learning_rate']:g}",
-                time=_duration(variant["seconds"]),
+                time=duration(variant["seconds"]),
+                steps=f"{variant['steps']:,}",
+                tokens=abbreviate(variant["tokens"]),
+                train_flops=abbreviate(variant["train_flops"]),
             )
         )
     return formatted
@@ -226,6 +247,13 @@ def captions(results: Results) -> list[str]:
     if any(variant["sweep"] for variant in variants):
         seed = results["tuning_seed"]
         lines.append(f"Learning rates were chosen on seed {seed}, which no verdict uses.")
+    if swept := next((v["rate_from"] for v in variants if v["rate_from"]), None):
+        lines.append(f"With muP, they were swept at the size {swept} only.")
+    if fitted := [v for v in variants if results["equal"] == "parameters" and v["budget_changes"]]:
+        each = "; ".join(
+            f"{v['name']} has {', '.join(settings(v['budget_changes']))}" for v in fitted
+        )
+        lines.append(f"To match the baseline's parameters, {each}.")
     return lines + results["notes"]
 
 
@@ -271,7 +299,8 @@ def abbreviate(count: float | None) -> str:
     return f"{count:.3g}E"
 
 
-def _duration(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
+    """Seconds in a unit that suits them."""
     if seconds is None:
         return MISSING
     if seconds < 600:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import logging
 from typing import Any
 
@@ -17,12 +18,15 @@ from jaxformer.errors import InputError
 from jaxformer.runs import files
 from jaxformer.runs.folder import differences
 from jaxformer.studies.looks import Look, with_look
-from jaxformer.studies.plan import Plan
+from jaxformer.studies.plan import Plan, as_json, plans_from_json, plans_to_json
 from jaxformer.training.prepared_run import PreparedRun
 
 logger = logging.getLogger(__name__)
 
-_REPORTS = ("results.csv", "runs.csv", "report.html", "report.md", "table.tex", "report.tex")
+_REPORTS = (
+    *("results.csv", "runs.csv", "scaling.csv"),
+    *("report.html", "report.md", "table.tex", "report.tex"),
+)
 
 
 def base_identity(base: PreparedRun) -> Settings:
@@ -59,14 +63,12 @@ def subset_folder(root: epath.Path, study: Study, seeds: list[int]) -> str | Non
     full = _last_results(root)
     if full is None or _covers(study, seeds, full):
         return None
-    reported = {row["name"]: row["changes"] for row in full["variants"]}
     allowed = full["seeds"]
     if study.config.seed_limit and full.get("max_seeds"):
         allowed = range(allowed[0], allowed[0] + full["max_seeds"])
-    known = all(reported.get(name) == changes for name, changes in study.variants.items())
-    if not known or not set(seeds) <= set(allowed):
+    if not _asked_rows(study) <= _reported_rows(full) or not set(seeds) <= set(allowed):
         return None
-    return f"subsets/{digest([list(study.variants), seeds])[:8]}"
+    return f"subsets/{digest([list(study.variants), seeds, *study.sizes])[:8]}"
 
 
 def keep_earlier_report(root: epath.Path, study: Study, seeds: list[int]) -> None:
@@ -82,27 +84,27 @@ def keep_earlier_report(root: epath.Path, study: Study, seeds: list[int]) -> Non
             if (root / name).exists():
                 (root / name).rename(target / name)
     logger.warning(
-        "The last report has variants or seeds that this study lacks, so it is kept in %s.", target
+        "The last report has rows or seeds that this study lacks, so it is kept in %s.", target
     )
 
 
-def write_plan(folder: epath.Path, study: Study, plan: Plan) -> None:
+def write_plan(folder: epath.Path, study: Study, plans: list[Plan]) -> None:
     """study.yaml is the study as `ablate` can run it again, and plan.json is for `report`."""
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     values = {"format_version": FORMAT_VERSION} | study.settings()
     files.write(folder / "study.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
-    files.write_json(folder / "plan.json", plan.to_json())
+    files.write_json(folder / "plan.json", plans_to_json(plans))
 
 
-def read_plan(folder: epath.Path) -> Plan | None:
-    """The folder's plan, or None if it has none."""
+def read_plans(folder: epath.Path) -> list[Plan] | None:
+    """The folder's plan for each size, or None if it has none."""
     values = files.read_json(path := folder / "plan.json")
     if values is None:
         return None
     try:
         check_format(values["format_version"], path)
-        return Plan.from_json(values)
+        return plans_from_json(values)
     except (KeyError, TypeError):
         raise InputError(f"{path} is damaged. `jaxformer ablate` writes it again.") from None
 
@@ -140,5 +142,29 @@ def _last_results(root: epath.Path) -> dict[str, Any] | None:
 
 
 def _covers(study: Study, seeds: list[int], results: dict[str, Any]) -> bool:
-    kept = all(study.variants.get(row["name"]) == row["changes"] for row in results["variants"])
-    return kept and set(results["seeds"]) <= set(seeds)
+    return _reported_rows(results) <= _asked_rows(study) and set(results["seeds"]) <= set(seeds)
+
+
+def _asked_rows(study: Study) -> set[str]:
+    budget = study.config.equal, study.config.tokens_per_parameter
+    return {
+        _row(budget, size, study.sizes.get(size or "", {}), name, changes)
+        for size, sized in study.by_size().items()
+        for name, changes in sized.variants.items()
+    }
+
+
+def _reported_rows(results: dict[str, Any]) -> set[str]:
+    budget = results.get("equal", "steps"), results.get("tokens_per_parameter")
+    only = {"name": None, "changes": {}, "variants": results["variants"]}
+    return {
+        _row(budget, size["name"], size["changes"], row["name"], row["changes"])
+        for size in results.get("sizes") or [only]
+        for row in size["variants"]
+    }
+
+
+def _row(budget: Any, size: str | None, sized: Settings, name: str, changes: Settings) -> str:
+    """What makes a row of one report the same as a row of another."""
+    shared = {key: value for key, value in sized.items() if not key.startswith("variants.")}
+    return json.dumps(as_json({"row": [budget, size, shared, name, changes]}), sort_keys=True)

@@ -21,6 +21,7 @@ class PlannedVariant:
 
     tuning_runs: one for each of the plan's learning rates.
     runs: [rate][seed], of which the sweep chooses one list. Without a sweep there is only one.
+    rate_from: the size whose sweep it uses, if that is not its own.
     """
 
     name: str
@@ -35,11 +36,14 @@ class PlannedVariant:
     warnings: list[str] = dataclasses.field(default_factory=list)
     runs: list[list[str]] = dataclasses.field(default_factory=list)
     tuning_runs: list[str] = dataclasses.field(default_factory=list)
+    budget_changes: Settings = dataclasses.field(default_factory=dict)
+    epochs: float | None = None
+    rate_from: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A study as it last started. Under `seeds: auto`, `seeds` are all that it may spend."""
+    """A study at one size, as it last started. `seeds` are all that it may spend."""
 
     name: str
     metric: str
@@ -56,14 +60,20 @@ class Plan:
     notes: list[str]
     environment: dict[str, Any]
     variants: list[PlannedVariant]
+    equal: str = "steps"
+    tokens_per_parameter: float | None = None
+    size: str | None = None
+    size_changes: Settings = dataclasses.field(default_factory=dict)
 
-    def to_json(self) -> dict[str, Any]:
-        """The plan as plain data."""
-        return as_json(dataclasses.asdict(self))
 
-    @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Plan":
-        """The plan that `to_json` gave."""
-        own = {key: value for key, value in values.items() if key != "format_version"}
-        own["variants"] = [PlannedVariant(**variant) for variant in own["variants"]]
-        return cls(**own)
+def plans_to_json(plans: list[Plan]) -> dict[str, Any]:
+    """A study's plans, one for each size, as plain data."""
+    return as_json({"sizes": list(map(dataclasses.asdict, plans))})
+
+
+def plans_from_json(values: dict[str, Any]) -> list[Plan]:
+    """The plans that `plans_to_json` gave."""
+    return [
+        Plan(**own | {"variants": [PlannedVariant(**variant) for variant in own["variants"]]})
+        for own in values["sizes"]
+    ]

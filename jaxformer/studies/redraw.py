@@ -10,8 +10,8 @@ from jaxformer.config.files import check_format
 from jaxformer.errors import InputError
 from jaxformer.runs import files
 from jaxformer.studies.first_release import recover_plan
-from jaxformer.studies.folder import read_looks, read_plan, write_reports
-from jaxformer.studies.results import StudyRuns
+from jaxformer.studies.folder import read_looks, read_plans, write_reports
+from jaxformer.studies.ladder import LadderRuns
 from jaxformer.studies.stored_runs import slug
 
 logger = logging.getLogger(__name__)
@@ -24,10 +24,10 @@ def redraw(
     """Writes every report. Returns the content of results.json, and the folder that has it."""
     folder = files.as_path(source)
     root = _root(folder)
-    plan = read_plan(folder) or recover_plan(root, folder)
-    if baseline == plan.variants[0].name and not any(v.against for v in plan.variants):
+    plans = read_plans(folder) or [recover_plan(root, folder)]
+    if baseline == plans[0].variants[0].name and not any(v.against for v in plans[0].variants):
         baseline = None
-    runs = StudyRuns(root, plan)
+    runs = LadderRuns(root, plans)
     if not runs.any_ended():
         raise InputError(f"No run of the study in {folder} has ended yet. Run `jaxformer ablate`.")
 
@@ -39,7 +39,7 @@ def redraw(
             files.check_vacant(target)
     elif baseline is not None:
         target = folder / f"against-{slug(baseline)}"
-    elif any(runs.missing().values()) and (folder / "results.json").exists():
+    elif runs.missing() and (folder / "results.json").exists():
         last = files.read_json(folder / "results.json")
         target = folder if last.get("missing_runs") else folder / "unfinished"
     if target not in (root, folder) and target.parent == root:

@@ -11,7 +11,8 @@ from jaxformer.config.study import TUNING_SEED
 from jaxformer.errors import InputError, suggest
 from jaxformer.runs.metrics import read_rows
 from jaxformer.studies import summary
-from jaxformer.studies.looks import Look, looks_note, with_look
+from jaxformer.studies.budgets import missed_budget
+from jaxformer.studies.looks import Look, looks_note
 from jaxformer.studies.plan import Plan, PlannedVariant, as_json
 from jaxformer.studies.statistics import Rules
 from jaxformer.studies.stored_runs import read_result
@@ -19,7 +20,7 @@ from jaxformer.studies.stored_runs import read_result
 logger = logging.getLogger(__name__)
 
 # The whole range of each metric that moves in steps, of about one example's worth.
-_COARSE_METRICS = {"accuracy": 1, "macro_f1": 1, "bleu": 100, "chrf": 100}
+METRIC_RANGES = {"accuracy": 1, "macro_f1": 1, "bleu": 100, "chrf": 100}
 Result = dict[str, Any]
 
 
@@ -38,7 +39,7 @@ class StudyRuns:
         self._read(path for variant in plan.variants for path in self.paths(variant).values())
         scored = (r[plan.split] for r in self._results.values() if r["status"] == "finished")
         examples = next((split["examples"] for split in scored), 1)
-        resolution = _COARSE_METRICS.get(plan.metric, 0) / examples
+        resolution = METRIC_RANGES.get(plan.metric, 0) / examples
         self._rules = Rules(plan.higher_is_better, plan.margin, resolution, plan.max_seeds)
 
     def sweep(self, variant: PlannedVariant) -> dict[float, float | None]:
@@ -86,17 +87,20 @@ class StudyRuns:
         gap = min(lacking, default=len(self._plan.seeds))
         return [name for name, seeds in self.wanted().items() if len(seeds) > gap]
 
-    def looks(self, earlier: list[Look]) -> list[Look]:
-        """The folder's looks, with this one if the study has ended."""
-        if any(self.missing().values()):
-            return earlier
-        return with_look(earlier, Look(max(self.wanted().values(), key=len), self._plan.max_seeds))
+    def left(self) -> dict[str, int]:
+        """How many runs each variant has yet to train, those of its own sweep included."""
+        missing, rates = self.missing(), len(self._plan.learning_rates)
+        return {
+            v.name: len(missing[v.name]) + (0 if v.rate_from else rates - len(self.sweep(v)))
+            for v in self._plan.variants
+        }
 
     def results(self, looks: list[Look], folder: str, baseline: str | None = None) -> Result:
         """The content of results.json, for `folder`. With `baseline`, all are set against that."""
         plan, wanted = self._plan, self.wanted()
         missing = sum(map(len, self.missing().values()))
         variants = [self._variant_runs(variant, wanted[variant.name]) for variant in plan.variants]
+        variants = _with_budget_warnings(variants, plan.equal)
         notes = [*plan.notes, looks_note(looks, len(variants) - 1)]
         if baseline is not None:
             variants = _against(variants, baseline)
@@ -116,10 +120,14 @@ class StudyRuns:
                 "max_seeds": plan.max_seeds,
                 "tuning_seed": TUNING_SEED if plan.learning_rates else None,
                 "margin": plan.margin,
+                "equal": plan.equal,
+                "tokens_per_parameter": plan.tokens_per_parameter,
                 "missing_runs": missing,
                 "folder": folder,
                 "looks": [look.seeds for look in looks],
                 **summary.summarise(variants, self._rules, seeds, grid=plan.grid, replay=replay),
+                "size": plan.size,
+                **{key: [] for key in ("sizes", "scaling", "predictions")},
                 "references": plan.references,
                 "notes": [note for note in notes if note],
                 "base": plan.base,
@@ -168,6 +176,9 @@ class StudyRuns:
             sweep=self.sweep(variant),
             failed_checks=variant.failed_checks,
             warnings=[*variant.warnings, *_mixed_hardware(ended)],
+            budget_changes=variant.budget_changes,
+            epochs=variant.epochs,
+            rate_from=variant.rate_from,
         )
 
     def _record(self, seed: int, value: float | None, path: str | None) -> summary.RunRecord:
@@ -197,6 +208,25 @@ def _against(variants: list[summary.VariantRuns], baseline: str) -> list[summary
         raise InputError(f"The study has no variant {baseline!r}. {suggest(baseline, names)}")
     ordered = sorted(variants, key=lambda variant: variant.name != baseline)
     return [dataclasses.replace(variant, against=None) for variant in ordered]
+
+
+def _with_budget_warnings(
+    variants: list[summary.VariantRuns], equal: str
+) -> list[summary.VariantRuns]:
+    if equal not in ("tokens", "flops"):
+        return variants
+
+    def spent(variant: summary.VariantRuns) -> float | None:
+        tokens = [run.tokens for run in variant.runs if run.value is not None]
+        each = (variant.flops_per_token or 0) if equal == "flops" else 1
+        return each * sum(tokens) / len(tokens) if tokens else None
+
+    return [
+        dataclasses.replace(
+            v, warnings=v.warnings + missed_budget(equal, spent(v), spent(variants[0]))
+        )
+        for v in variants
+    ]
 
 
 def _mixed_hardware(results: list[Result]) -> list[str]:

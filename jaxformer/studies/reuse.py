@@ -54,10 +54,12 @@ class RunFinder:
     release or of a renamed variant are found too.
 
     warnings: by variant, what a reader must know about the runs that were found for it.
+    read_only: nothing is moved or written, as in a dry run.
     """
 
-    def __init__(self, root: epath.Path, variants: list[Variant]) -> None:
+    def __init__(self, root: epath.Path, variants: list[Variant], read_only: bool = False) -> None:
         self._root, self._taken = root, set[str]()
+        self._writes = hosts.is_primary() and not read_only
         self._slugs = {slug(variant.name) for variant in variants}
         self._told: set[str] = set()
         self.warnings: dict[str, list[str]] = {variant.name: [] for variant in variants}
@@ -74,7 +76,7 @@ class RunFinder:
         for run in self._stored.values():
             self._by_seed[run.path.rpartition("/")[2]].append(run)
         with hosts.together():
-            for path in damaged if hosts.is_primary() else ():
+            for path in damaged if self._writes else ():
                 try:  # Once more: another shard may have been setting that run up.
                     stored_runs.read_run(root, path)
                 except InputError as error:
@@ -138,7 +140,7 @@ class RunFinder:
                 "the same and their weights score as they did, so they are reused."
             )
             with hosts.together():
-                if hosts.is_primary():
+                if self._writes:
                     job.computation.record(run.folder)
         return same is not False
 
@@ -166,7 +168,7 @@ class RunFinder:
     def _set_aside(self, path: str, cause: str) -> None:
         self._stored.pop(path, None)
         with hosts.together():
-            if hosts.is_primary():
+            if self._writes:
                 stored_runs.set_aside(self._root, path, cause)
 
     def _tell_once(self, notice: str) -> None:

@@ -18,11 +18,11 @@ from jaxformer.reports.study_text import printable
 from jaxformer.runs import files
 from jaxformer.runs.folder import RunFolder
 from jaxformer.studies.expansion import Variant
+from jaxformer.studies.progress import CountedBar, StudyProgress
 from jaxformer.training import resume
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.hooks import SampledValidation
 from jaxformer.training.prepared_run import PreparedRun
-from jaxformer.training.progress import Display, ProgressBar
 from jaxformer.training.trainer import Trainer, fit
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ Placed = tuple[PreparedRun, RunFolder]
 class Runner:
     """Runs what a study's folder does not hold yet."""
 
-    display: Display
+    progress: StudyProgress
     stop: threading.Event
     describe: Callable[[dict[str, Any]], str]
     batch_seeds: bool | None
@@ -82,11 +82,13 @@ class Runner:
         with contextlib.ExitStack() as stack:
             stack.enter_context(jax.set_mesh(program.mesh))
             for job, folder in jobs:
-                name = f"{printable(variant.name)}, seed {job.config.seed}"
+                name = f"{variant.name}, seed {job.config.seed}"
+                name = printable(name if variant.size is None else f"{variant.size}, {name}")
                 if job.config.optimizer != variant.job.config.optimizer:
                     name += f", learning rate {job.config.optimizer.learning_rate:g}"
                 if resume.claim(folder, job, stack) is None:
-                    bar = ProgressBar(self.display, name, job.config.train.steps)
+                    steps, each = variant.budget.steps, variant.budget.flops / variant.budget.steps
+                    bar = CountedBar(self.progress.display, name, steps, self.progress, each)
                     trainers.append(Trainer.open(job, program, folder, bar, stack))
                     if not job.config.train.eval_every:  # A report draws validation curves.
                         hook = SampledValidation(job.task, program.sharder, job.config.train)
@@ -97,6 +99,7 @@ class Runner:
             if not self.keep_weights:
                 _remove_weights(trainer.folder)
             self._done += 1
+            self.progress.advance(0, ended=1)
             outcome = self.describe(trainer.result)
             logger.info("[%d/%d] %s: %s", self._done, self._total, trainer.bar.name, outcome)
 

@@ -6,14 +6,11 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 from etils import epath
 
-from jaxformer.analysis.checks import quick_check
-from jaxformer.analysis.costs import flops_per_token, kv_cache_bytes
 from jaxformer.config import Settings, to_dict
 from jaxformer.config.study import TUNING_SEED, Study
 from jaxformer.distributed import hosts
@@ -21,21 +18,19 @@ from jaxformer.errors import InputError
 from jaxformer.planning.preflight import preflight
 from jaxformer.runs import files
 from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.results import environment
 from jaxformer.studies import folder as stored
-from jaxformer.studies.expansion import Variant, choose_metric, expand
-from jaxformer.studies.fairness import unasked_differences
+from jaxformer.studies.expansion import Size, Variant, choose_metric, expand_study
+from jaxformer.studies.ladder import LadderRuns
 from jaxformer.studies.looks import Look
 from jaxformer.studies.plan import Plan, PlannedVariant
+from jaxformer.studies.planning import make_plans, with_checks, with_paths
+from jaxformer.studies.progress import StudyProgress
 from jaxformer.studies.results import StudyRuns, score
-from jaxformer.studies.reuse import RunFinder
 from jaxformer.studies.runner import Placed, Runner
 from jaxformer.studies.shards import Shard, train_seeds
 from jaxformer.studies.spreading import SpreadRunner
-from jaxformer.studies.stored_runs import has_first_release_plugins
-from jaxformer.studies.summary import controls
 from jaxformer.training import agreement
-from jaxformer.training.prepared_run import PreparedRun, prepare_run
+from jaxformer.training.prepared_run import PreparedRun
 from jaxformer.training.progress import Display
 from jaxformer.training.signals import stop_requests
 
@@ -56,11 +51,11 @@ def run_study(
     A `shard` runs only its share. While other shares are missing, it returns only how many runs.
     """
     root, config = files.as_path(out), study.config
-    variants, base = agreement.on_every_host(
-        lambda: _prepare(study, root), lambda prepared: _facts(study, prepared[0], shard)
+    sizes, base = agreement.on_every_host(
+        lambda: expand_study(study, root), lambda prepared: _facts(study, prepared[0], shard)
     )
-    baseline = variants[0].job
-    metric, seeds = choose_metric(config, variants), config.seed_list(baseline.config.seed)
+    baseline = sizes[0].variants[0]
+    metric, seeds = choose_metric(config, sizes), config.seed_list(baseline.job.config.seed)
 
     def describe(result: dict[str, Any]) -> str:
         value = score(result, config.split, metric)
@@ -72,45 +67,70 @@ def run_study(
         if shard is None:
             _lock(root, stack, 0)
         count = f"up to {len(seeds)}" if config.seed_limit else len(seeds)
-        logger.info("Variants × seeds: %d × %s, in %s", len(variants), count, root)
-        logger.info("The baseline has %s", preflight(baseline, variants[0].programs[0]))
-        plan = _plan(name, study, base, variants, metric)
+        logger.info("Variants × seeds: %d × %s, in %s", len(study.variants), count, root)
+        logger.info("The baseline has %s", preflight(baseline.job, baseline.programs[0]))
+        overall = StudyProgress(stack.enter_context(Display(progress)))
+        plans = with_checks(make_plans(name, study, sizes, metric), sizes, overall)
         with _turn(root, shard):
-            plan, looks, subset = _set_up(out, study, base, variants, plan, shard or Shard())
+            plans, looks, subset = _set_up(out, study, base, sizes, plans, shard or Shard())
 
-        display, stop = stack.enter_context(Display(progress)), stack.enter_context(stop_requests())
-        kind = SpreadRunner if hosts.count() > 1 else Runner
-        runner = kind(display, stop, describe, config.batch_seeds, config.keep_weights)
-        if shard is None:
-            _train(root, plan, variants, runner)
-        else:
-            _train_share(root, plan, variants, runner, shard)
+        def report() -> dict[str, Any]:
+            with _turn(root, shard), hosts.together():
+                runs = LadderRuns(root, plans)
+                if shard and runs.missing():
+                    return {"shard": str(shard), "missing_runs": runs.missing()}
+                results = runs.results(seen := runs.looks(looks), subset or ".")
+                if hosts.is_primary():
+                    stored.write_looks(root, seen)
+                    stored.write_reports(root / subset if subset else root, results)
+            return results
 
-        with _turn(root, shard), hosts.together():
-            runs = StudyRuns(root, plan)
-            if shard and (missing := sum(map(len, runs.missing().values()))):
-                return {"shard": str(shard), "missing_runs": missing}
-            looks = runs.looks(looks)
-            results = runs.results(looks, subset or ".")
-            if hosts.is_primary():
-                stored.write_looks(root, looks)
-                stored.write_reports(root / subset if subset else root, results)
-    return results
+        def recount() -> None:
+            with hosts.together():
+                runs, flops = _work_left(root, plans, sizes, shard or Shard())
+            overall.expect(runs, flops, bool(config.seed_limit))
+
+        kind, stop = SpreadRunner if hosts.count() > 1 else Runner, stop_requests()
+        runner = kind(
+            overall, stack.enter_context(stop), describe, config.batch_seeds, config.keep_weights
+        )
+        for number, (size, plan) in enumerate(zip(sizes, plans, strict=True), 1):
+            if size.name is not None:
+                logger.info("Size %d of %d: %r.", number, len(sizes), size.name)
+            overall.start_size()
+            recount()
+            if shard is not None:
+                _train_share(root, plan, size.variants, runner, shard)
+                continue
+            _train(root, plan, size.variants, runner, recount)
+            if size is not sizes[-1] and report()["missing_runs"]:
+                logger.info("The report now covers the size %r.", size.name)
+        return report()
 
 
-def _prepare(study: Study, root: epath.Path) -> tuple[list[Variant], PreparedRun]:
-    """The variants, and the base run."""
-    variants = expand(study.base, study.variants, roles_by_name=has_first_release_plugins(root))
-    return variants, prepare_run(study.base) if variants[0].changes else variants[0].job
+def _work_left(
+    root: epath.Path, plans: list[Plan], sizes: list[Size], shard: Shard
+) -> tuple[int, float]:
+    """About how many runs this process has yet to train, and their FLOPs."""
+    runs = flops = 0.0
+    for plan, size in zip(plans, sizes, strict=True):
+        left = StudyRuns(root, plan).left()
+        for variant in size.variants:
+            spread = 1 if variant.programs[0].mesh.is_multi_process else hosts.count()
+            own = left[variant.name] / shard.count / spread
+            runs, flops = runs + own, flops + own * variant.budget.flops
+    return round(runs), flops
 
 
-def _facts(study: Study, variants: list[Variant], shard: Shard | None) -> Settings:
+def _facts(study: Study, sizes: list[Size], shard: Shard | None) -> Settings:
     """What several hosts must have in common."""
     facts = to_dict(study.config) | {"variants": list(study.variants), "--shard": str(shard)}
-    for variant in variants:
+    facts["sizes"] = list(study.sizes)
+    for variant in (variant for size in sizes for variant in size.variants):
         own = agreement.run_facts(variant.job.config, variant.job.hashes)
         own["the number of devices"] = variant.programs[0].mesh.size
-        facts |= {f"{key} of {variant.name!r}": value for key, value in own.items()}
+        where = "" if variant.size is None else f" at {variant.size!r}"
+        facts |= {f"{key} of {variant.name!r}{where}": value for key, value in own.items()}
     return facts
 
 
@@ -133,15 +153,15 @@ def _set_up(
     out: str | os.PathLike[str],
     study: Study,
     base: PreparedRun,
-    variants: list[Variant],
-    plan: Plan,
+    sizes: list[Size],
+    plans: list[Plan],
     shard: Shard,
-) -> tuple[Plan, list[Look], str | None]:
-    """Writes the plan. Returns it with its runs placed, the earlier looks, and any subset."""
-    root = files.as_path(out)
+) -> tuple[list[Plan], list[Look], str | None]:
+    """Writes the plans. Returns them with their runs placed, the earlier looks, and any subset."""
+    root, seeds = files.as_path(out), plans[0].seeds
     with hosts.together():
         stored.check_same_study(root, stored.base_identity(base))
-        looks, subset = stored.read_looks(root), stored.subset_folder(root, study, plan.seeds)
+        looks, subset = stored.read_looks(root), stored.subset_folder(root, study, seeds)
     with hosts.together():
         if hosts.is_primary():
             stored.pin_base(root, stored.base_identity(base))
@@ -154,23 +174,29 @@ def _set_up(
             )
     folder = root / subset if subset else root
     shown = os.path.join(os.fspath(out), subset) if subset else os.fspath(out)
-    plan = dataclasses.replace(plan, command=_command(shown, out, variants))
+    command, notes = _command(shown, out, sizes), [_SUBSET_NOTE] if subset else []
+    plans = [dataclasses.replace(p, command=command, notes=p.notes + notes) for p in plans]
     if subset:
         logger.warning("This is a part of the study, so its reports go to %s.", folder)
-        plan = dataclasses.replace(plan, notes=[*plan.notes, _SUBSET_NOTE])
-    plan = _with_paths(plan, variants, RunFinder(root, variants), shard)
+    plans = with_paths(plans, sizes, root, shard)
     with hosts.together():
         if hosts.is_primary():
             if not subset:
-                stored.keep_earlier_report(root, study, plan.seeds)
-            stored.write_plan(folder, study, plan)
-    return plan, looks, subset
+                stored.keep_earlier_report(root, study, seeds)
+            stored.write_plan(folder, study, plans)
+    return plans, looks, subset
 
 
-def _train(root: epath.Path, plan: Plan, variants: list[Variant], runner: Runner) -> None:
+def _train(
+    root: epath.Path,
+    plan: Plan,
+    variants: list[Variant],
+    runner: Runner,
+    recount: Callable[[], None],
+) -> None:
     """Sweeps the learning rates, and then runs seeds until the scores ask for no more."""
     each = list(zip(variants, plan.variants, strict=True))
-    if plan.learning_rates:
+    if plan.learning_rates and not all(planned.rate_from for planned in plan.variants):
         logger.info("Choosing each variant's learning rate on the seed %d.", TUNING_SEED)
         runner.complete([(v, _tuning_runs(root, plan, v, planned)) for v, planned in each])
 
@@ -184,6 +210,7 @@ def _train(root: epath.Path, plan: Plan, variants: list[Variant], runner: Runner
         if done:
             more = [name for name in wanted if wanted[name] != done[name]]
             logger.info("Open comparisons need more seeds of %s.", ", ".join(map(repr, more)))
+            recount()
         work = [(v, _seed_runs(root, runs, v, planned, wanted[v.name])) for v, planned in each]
         runner.complete(work, quiet=bool(done))
         done = wanted
@@ -212,6 +239,8 @@ def _train_share(
 def _tuning_runs(
     root: epath.Path, plan: Plan, variant: Variant, planned: PlannedVariant
 ) -> list[Placed]:
+    if planned.rate_from is not None:
+        return []
     trials = zip(plan.learning_rates, planned.tuning_runs, strict=True)
     return [(variant.job.varied(TUNING_SEED, rate), RunFolder(root / at)) for rate, at in trials]
 
@@ -225,86 +254,10 @@ def _seed_runs(
     return [(variant.job.varied(seed, rate), RunFolder(root / paths[seed])) for seed in seeds]
 
 
-def _with_paths(plan: Plan, variants: list[Variant], finder: RunFinder, shard: Shard) -> Plan:
-    """The plan with a place for every run that it may need, whichever rates the sweep chooses."""
-    share = shard.seeds(plan)
-
-    def placed(variant: Variant, planned: PlannedVariant) -> PlannedVariant:
-        def path(seed: int, rate: float) -> str:
-            own = variant.name in share and seed in (TUNING_SEED, *share[variant.name])
-            return finder.locate(variant, variant.job.varied(seed, rate), own)
-
-        rates = plan.learning_rates or [planned.learning_rate]
-        return dataclasses.replace(
-            planned,
-            tuning_runs=[path(TUNING_SEED, rate) for rate in plan.learning_rates],
-            runs=[[path(seed, rate) for seed in plan.seeds] for rate in rates],
-            warnings=[*planned.warnings, *finder.warnings[variant.name]],
-        )
-
-    return dataclasses.replace(plan, variants=list(map(placed, variants, plan.variants)))
-
-
-def _plan(name: str, study: Study, base: PreparedRun, variants: list[Variant], metric: str) -> Plan:
-    """The plan, with every variant checked, and as yet no command and no run placed."""
-    config, baseline = study.config, variants[0].job
-    notes = list(dict.fromkeys(note for v in variants for note in v.job.task.corpus.notes))
-    baseline.task.corpus.report_origins()
-    for note in notes:
-        logger.warning("%s", note)
-    control = controls({variant.name: study.against.get(variant.name) for variant in variants})
-    unasked = unasked_differences(variants, control)
-    references = baseline.task.references(config.split)
-    return Plan(
-        name=name,
-        metric=metric,
-        higher_is_better=baseline.task.metrics[metric],
-        split=config.split,
-        seeds=config.seed_list(baseline.config.seed),
-        max_seeds=config.seed_limit,
-        margin=config.margin,
-        learning_rates=sorted(config.learning_rates or ()),
-        grid=study.grid,
-        base=to_dict(base.config),
-        command="",
-        references=files.finite({n: of[metric] for n, of in references.items() if metric in of}),
-        notes=notes,
-        environment=environment(variants[0].programs[0].mesh),
-        variants=[
-            PlannedVariant(
-                name=variant.name,
-                changes=variant.changes,
-                against=study.against.get(variant.name),
-                steps=variant.job.config.train.steps,
-                learning_rate=variant.job.config.optimizer.learning_rate,
-                parameters=int(variant.programs[0].parameters),
-                flops_per_token=float(
-                    flops_per_token(variant.job.task.model, variant.job.config.length)
-                ),
-                kv_cache_bytes=kv_cache_bytes(variant.job.task.model),
-                failed_checks=_check(variant),
-                warnings=unasked.get(variant.name, []),
-            )
-            for variant in variants
-        ],
-    )
-
-
-def _check(variant: Variant) -> list[str]:
-    with jax.default_device(jax.local_devices()[0]):
-        failed = quick_check(variant.job.task.model)
-    if failed:
-        logger.warning(
-            "The variant %r fails these checks: %s. `jaxformer check` says why.",
-            *(variant.name, ", ".join(failed)),
-        )
-    return failed
-
-
-def _command(folder: str, out: str | os.PathLike[str], variants: list[Variant]) -> str:
+def _command(folder: str, out: str | os.PathLike[str], sizes: list[Size]) -> str:
     """What trains the same study again in a new folder, from the present working directory."""
     words = ["jaxformer", "ablate", os.path.join(folder, "study.yaml")]
-    if any(variant.job.computation for variant in variants):
+    if any(variant.job.computation for size in sizes for variant in size.variants):
         loaded = [name for name in list(sys.modules) if name.startswith("jaxformer_plugin_")]
         for path in [sys.modules[name].__file__ for name in loaded] or ["FILE.py"]:
             words += ["--plugin", str(path)]

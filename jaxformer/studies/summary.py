@@ -50,6 +50,9 @@ class VariantRuns:
     sweep: dict[float, float | None] | None = None  # rate -> metric on the tuning seed
     failed_checks: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
+    budget_changes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    epochs: float | None = None
+    rate_from: str | None = None  # the size at which `sweep` was made, if not at its own
 
 
 def best_rate(sweep: dict[float, float | None], higher_is_better: bool) -> float | None:
@@ -175,12 +178,15 @@ def _row(
         "parameters": variant.parameters,
         "flops_per_token": variant.flops_per_token,
         "kv_cache_bytes": variant.kv_cache_bytes,
+        "budget_changes": variant.budget_changes,
         "steps": variant.steps,
+        "epochs": variant.epochs,
         "tokens": tokens,
         "train_flops": tokens and variant.flops_per_token and tokens * variant.flops_per_token,
         "seconds": float(np.mean([run.seconds for run in runs])) if runs else None,
         "learning_rate": variant.learning_rate,
         "sweep": [{"learning_rate": rate, "value": _finite(sweep[rate])} for rate in rates] or None,
+        "rate_from": variant.rate_from,
         "rate_at_edge": len(rates) > 1 and best in (rates[0], rates[-1]),
         "curve": _curve([run.curve for run in runs]),
         "valid_curve": _curve([run.valid_curve for run in runs]),

@@ -7,7 +7,7 @@ import pytest
 
 from jaxformer.config import DataConfig
 from jaxformer.data import prepare
-from jaxformer.data.datasets import named, toys
+from jaxformer.data.datasets import named, novels, toys
 from jaxformer.errors import InputError
 
 PLAY = b"To be or not to be.\n" * 20
@@ -125,3 +125,15 @@ def test_real_awkward_files(training_split):
     novel = training_split("lm", real("awkward/5323-8.txt"), encoding="latin-1")
     text = novel.tokenizer.decode(novel.splits["train"].ids[:20_000])
     assert "Kurfürst" in text and "\r" not in text
+
+
+def test_a_novel_is_its_paragraphs_and_held_out_novels_are_whole(tmp_path):
+    (tmp_path / "novel.xml").write_text(
+        '<TEI xmlns="http://www.tei-c.org/ns/1.0"><teiHeader><p>Notes</p></teiHeader><text><body>'
+        "<head>I</head><p>It was\n   <hi>very</hi> dark &amp; cold.</p><p/><p>The end.</p>"
+        "</body></text></TEI>"
+    )
+    assert novels.plain_text(tmp_path / "novel.xml") == "It was very dark & cold.\nThe end.\n"
+    assert sorted(file for files in novels.SPLITS.values() for file in files) == sorted(
+        novels.CHECKSUMS
+    )

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jaxformer.reports import study_figures
-from jaxformer.studies import study
+from jaxformer.studies import planning
 from jaxformer.studies.runner import Runner
 from jaxformer.training import resume
 
@@ -29,13 +29,14 @@ def pretend(monkeypatch):
                 folder.path.mkdir(parents=True, exist_ok=True)
                 resume.begin(folder, job)
                 found = {"status": "finished", "step": job.config.train.steps, "valid": valid}
-                found |= {"test": None, "parameters": 1, "tokens": 1, "seconds": 1.0}
+                found |= {"test": None, "parameters": 1, "tokens": round(variant.budget.tokens)}
+                found |= {"seconds": variant.budget.flops / 1e9}
                 found |= {"skipped_steps": 0, "hardware": {"platform": "cpu"}}
                 (folder.path / "result.json").write_text(json.dumps(found | result))
                 ran.append((variant.name, job.config.seed))
 
         monkeypatch.setattr(Runner, "_train", train)
-        monkeypatch.setattr(study, "quick_check", lambda model: [])
+        monkeypatch.setattr(planning, "quick_check", lambda model: [])
         return ran
 
     return use

@@ -12,8 +12,9 @@ from scipy import stats
 
 import jaxformer as jf
 from jaxformer.config.registry import load_plugin
+from jaxformer.config.study import read_study
 from jaxformer.studies import runner
-from jaxformer.studies.expansion import expand
+from jaxformer.studies.expansion import expand_study
 from jaxformer.studies.reuse import RunFinder
 from jaxformer.training.compiled_step import CompiledStep
 
@@ -141,11 +142,20 @@ def test_seeds_batched_under_vmap_give_the_same_table(study, done, tmp_path, mon
     assert results["variants"][0]["values"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.fixture
+def expand(tiny, tmp_path):
+    def variants(changes):
+        sizes, _ = expand_study(read_study({"base": tiny(), "variants": changes}), tmp_path)
+        return sizes[0].variants
+
+    return variants
+
+
 @pytest.mark.parametrize(("seconds", "batched"), [((1.0, 0.5), True), ((1.0, 1.0), False)])
 def test_an_accelerator_batches_seeds_only_if_that_measures_faster(
-    seconds, batched, tiny, monkeypatch
+    seconds, batched, expand, monkeypatch
 ):
-    (variant,) = expand(tiny(), {"full": {}})
+    (variant,) = expand({"full": {}})
     program, jobs = variant.programs[0], [variant.job.varied(seed, 0.01) for seed in (0, 1)]
     assert np.isfinite(runner.time_seeds(program, jobs, steps=1)).all()
     program.on_cpu = False
@@ -166,9 +176,9 @@ def test_the_other_tasks(task, metric, tiny, tmp_path):
     ]
 
 
-def test_runs_of_different_precision_or_runtime_have_different_folders(tiny, tmp_path):
+def test_runs_of_different_precision_or_runtime_have_different_folders(expand, tmp_path):
     changes = [{}, {"runtime.precision": "bfloat16"}, {"runtime.remat": True}, {"model.heads": 2}]
-    variants = [expand(tiny(), {"same name": change})[0] for change in changes]
+    variants = [expand({"same name": change})[0] for change in changes]
     paths = [RunFinder(epath.Path(tmp_path), [v]).locate(v, v.job) for v in variants]
     assert len(set(paths)) == 3
     assert paths[0] == paths[3]
@@ -204,9 +214,9 @@ def test_mistakes_are_refused_before_anything_changes(overrides, message, study,
     assert contents(done) == before
 
 
-def test_variants_that_share_a_seed_start_from_the_same_weights(tiny):
+def test_variants_that_share_a_seed_start_from_the_same_weights(expand):
     tables = []
-    for variant in expand(tiny(), {"full": {}, "deep": {"model.layers": 2}}):
+    for variant in expand({"full": {}, "deep": {"model.layers": 2}}):
         with jax.set_mesh(variant.programs[0].mesh):
             blocks = variant.programs[0].start(3, 0.1, {}).params["decoder"]["blocks"]
         tables.append(np.asarray(blocks["ffn"]["up"]["kernel"])[0])

@@ -17,6 +17,7 @@ from jaxformer.config import MeshConfig
 from jaxformer.planning.memory import TooLarge
 from jaxformer.planning.placement import device_counts, on_fewest
 from jaxformer.runs import files
+from jaxformer.studies import planning
 from jaxformer.studies import study as driver
 from jaxformer.studies.results import StudyRuns
 from jaxformer.studies.shards import Shard, train_seeds
@@ -27,8 +28,8 @@ ACCIDENTS = Path(__file__).parent.parent / "plugins" / "accidents.py"
 @pytest.fixture(autouse=True)
 def no_checks(monkeypatch, tmp_path):
     """The variants' checks take most of a tiny study's time. test_hosts.py runs them on hosts."""
-    monkeypatch.setattr(driver, "quick_check", lambda model: [])
-    plugin = "from jaxformer.studies import study\nstudy.quick_check = lambda model: []\n"
+    monkeypatch.setattr(planning, "quick_check", lambda model: [])
+    plugin = "from jaxformer.studies import planning\nplanning.quick_check = lambda model: []\n"
     (tmp_path / "no_checks.py").write_text(plugin)
 
 

@@ -1,0 +1,23 @@
+# The classic six variants at three sizes, on novels. muP carries each variant's best learning
+# rate from the smallest size to the others. classic-ladder-gpu goes on to larger ones.
+base:
+  task: lm
+  model: {layers: 4, heads: 6, max_len: 64, base_width: 24}
+  data: {train: novels, tokenizer: char}
+  train: {batch_size: 16, log_every: 50, checkpoint_every: 2000}
+  optimizer: {name: muon, embedding_rate_scale: 4, schedule: linear, decay_fraction: 0.6}
+seeds: 3
+margin: 0.02
+learning_rates: [7.5e-3, 1.5e-2, 3e-2, 6e-2]
+keep_weights: false
+sizes:
+  small: {model.width: 24, train.steps: 250}
+  medium: {model.width: 48, train.steps: 600}
+  large: {model.width: 72, train.steps: 1400}
+variants:
+  full: {}
+  one-head: {model.heads: 1}
+  no-positions: {model.position: none}
+  two-layers: {model.layers: 2}
+  no-feed-forward: {model.ffn: none}
+  no-residual: {model.residual: false}
