@@ -24,6 +24,7 @@ PLUGINS = {
     "value_residual": {"attention": "value_residual"},
     "differential_attention": {"attention": "differential", "position": "alibi"},
     "short_convolution": {"block": "convolution"},
+    "token_shift": {"ffn": "token_shift"},
 }
 
 
@@ -100,6 +101,20 @@ def test_differential_attention_follows_the_formula_at_each_depth(random_variabl
         np.testing.assert_allclose(
             seen[f"decoder.{layer}.attention.update"][0], expected, atol=1e-3
         )
+
+
+def test_token_shift_steps_over_padding_and_stops_at_a_document(random_variables):
+    model = jf.LanguageModel(CONFIG.replace(ffn="token_shift", layers=1, norm="none", bias=False))
+    variables = random_variables(model)
+    mask, segments = np.array([[1, 0, 1, 1, 1, 1]], bool), np.array([[1, 0, 1, 1, 2, 2]])
+    run = jax.jit(lambda v: jf.trace(model, v, TOKENS[:1], mask, segment_ids=segments)[1])
+    seen = jax.device_get(run(variables))
+    own = jax.tree.map(lambda w: np.asarray(w)[0], variables["params"]["decoder"]["blocks"]["ffn"])
+    x = (seen["decoder.0.input"] + seen["decoder.0.attention.update"])[0, mask[0]]
+    previous = np.stack([0 * x[0], x[0], x[1], 0 * x[0], x[3]])
+    hidden = np.maximum((x + own["share"] * (previous - x)) @ own["up"]["kernel"], 0) ** 2
+    found = seen["decoder.0.ffn.update"][0, mask[0]]
+    np.testing.assert_allclose(found, hidden @ own["down"]["kernel"], atol=1e-4)
 
 
 def test_lion_equals_that_of_optax_with_our_schedule_and_decay(random_variables):
