@@ -7,6 +7,7 @@ The same command again resumes. OUT/results.json gathers the settings, for draw_
 import argparse
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,32 +38,36 @@ def past_training_length(runs: list[Path], trained: list[float]) -> dict[int, li
     return {length: trained} | {n * length: [bits(r, n * length) for r in runs] for n in MULTIPLES}
 
 
-def probe_runs(runs: list[Path]) -> dict[str, list[list[float]]]:
-    """R² for each condition, seed and layer."""
-    from position_probe import probe_model
-
+def probe_runs(runs: list[Path], experiment: Callable[..., Any]) -> dict[str, list[list[float]]]:
+    """What `probe_model` or `remove_probe` measures, for each condition, seed and layer."""
     import jaxformer as jf
-    from jaxformer.data import prepare
+    from jaxformer.tasks import TASKS
 
     each = []
     for run in runs:
         loaded = jf.load(run, {"runtime.precision": "float32"})
         config, params = loaded.config, loaded.variables["params"]
-        corpus = prepare(config.task, config.data, config.length, tokenizer=loaded.tokenizer)
+        corpus = TASKS[config.task].prepare_data(config, tokenizer=loaded.tokenizer)
         held_out = corpus.splits["valid"].ids
-        each.append(probe_model(loaded.model, params, held_out, config.length, config.seed))
+        each.append(experiment(loaded.model, params, held_out, config.length, config.seed))
     return {condition: [seed[condition] for seed in each] for condition in each[0]}
 
 
 def run_setting(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     """One setting's study, its losses at longer lengths and its probes."""
+    from position_probe import probe_model
+    from position_removal import remove_probe, summary
+
     import jaxformer as jf
 
     study = jf.ablate("positions", overrides, out=folder)
     finished = {v["name"]: v for v in study["variants"] if v["mean"] is not None}
     if "no-positions" not in finished:
         raise SystemExit(f"no-positions diverged in {folder}. Lower optimizer.learning_rate.")
-    found = {"study": study, "probes": probe_runs(runs_of(folder, finished["no-positions"]))}
+    runs = runs_of(folder, finished["no-positions"])
+    found = {"study": study, "probes": probe_runs(runs, probe_model)}
+    found["removal"] = probe_runs(runs, remove_probe)
+    print(f"{folder.name}, without positions:\n{summary(found['removal'])}")
     if overrides.items() >= MORE.items():
         found["lengths"] = {
             name: past_training_length(runs_of(folder, variant), variant["values"])

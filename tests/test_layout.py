@@ -57,9 +57,9 @@ def test_the_public_names():
     assert set(jf.__all__) == {
         *("ModelConfig", "RuntimeConfig", "register", "InputError", "RunError", "Tokenizer"),
         *("LanguageModel", "Classifier", "Encoder", "Seq2Seq"),
-        *("init_cache", "generate", "beam_search", "trace", "check", "inspect"),
+        *("init_cache", "generate", "beam_search", "trace", "check", "inspect", "patch"),
         *("TrainState", "make_train_step", "cross_entropy"),
-        *("train", "ablate", "report", "evaluate", "load", "save"),
+        *("train", "ablate", "report", "evaluate", "load", "save", "harness_model"),
     }
     assert all(callable(getattr(jf, name)) for name in jf.__all__)
 

@@ -1,6 +1,7 @@
 """`evaluate`."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import os
@@ -8,13 +9,19 @@ from typing import Any
 
 import jax
 
+from jaxformer.api.loaded import LoadedModel
+from jaxformer.api.multiple_choice import score_questions
 from jaxformer.config.files import Overrides, parse_overrides
 from jaxformer.config.plugins import stored_plugin_hashes
 from jaxformer.config.run import DecodingConfig
 from jaxformer.config.unused import unused_in_inference
 from jaxformer.data import Corpus
 from jaxformer.data.data_files import read_splits
+from jaxformer.data.datasets.named import DATA_SETS
+from jaxformer.data.documents import Documents
 from jaxformer.data.readers.column_choice import Columns
+from jaxformer.data.readers.questions import Question, read_questions
+from jaxformer.decoding.arguments import count
 from jaxformer.distributed import hosts
 from jaxformer.distributed.mesh import (
     BatchSharder,
@@ -25,7 +32,7 @@ from jaxformer.distributed.mesh import (
 )
 from jaxformer.errors import InputError
 from jaxformer.hub.generation_config import read_generation_config
-from jaxformer.models import Encoder, Seq2Seq
+from jaxformer.models import Encoder, LanguageModel, Seq2Seq
 from jaxformer.runs import files
 from jaxformer.runs.checkpoints import checksum
 from jaxformer.runs.folder import RunFolder
@@ -36,10 +43,14 @@ from jaxformer.training import agreement
 logger = logging.getLogger(__name__)
 
 
-def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, dict[str, Any]]:
+def evaluate(
+    model: str | os.PathLike[str], overrides: Overrides = (), *, stride: int | None = None
+) -> dict[str, dict[str, Any]]:
     """The task's metrics over each whole split, as {"valid": {...}, "test": {...}}.
 
     By default, the run's own splits. With "data.valid=FILE" or "data.test=FILE", only those.
+    A file of multiple-choice questions is scored as such.
+    stride: for a language model, how many tokens apart its windows start; by default, a whole one.
     """
     changes = parse_overrides(overrides)
     splits = [name for name in ("valid", "test") if changes.get(f"data.{name}")]
@@ -50,6 +61,49 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
     hosts.check_joined()
     with hosts.together():
         stored = read_model(model, changes)
+    if stride is not None and count("stride", stride) > stored.config.length:
+        raise InputError(
+            f"The stride is {stride}, but a window has only {stored.config.length} tokens, so some "
+            "would be skipped. Lower it."
+        )
+    questions = {name: found for name in splits if (found := _questions(stored, name))}
+    texts = [name for name in splits if name not in questions]
+    scores = {}
+    if texts or not splits:
+        scores = _task_scores(model, stored, changes, texts, stride)
+    elif stride is not None:
+        raise InputError("A stride is for running text, and these are multiple-choice questions.")
+    variables = {"params": stored.params}
+    loaded = LoadedModel(stored.model, variables, stored.tokenizer, config=stored.config)
+    return scores | {name: score_questions(loaded, found) for name, found in questions.items()}
+
+
+def _questions(stored: StoredModel, split: str) -> list[Question] | None:
+    """The split's multiple-choice questions, unless a column was named to be read as text."""
+    data = stored.config.data
+    source, columns = (
+        getattr(data, split),
+        (data.text_column, data.source_column, data.target_column),
+    )
+    if not isinstance(stored.model, LanguageModel | Seq2Seq) or not isinstance(source, str):
+        return None
+    found = (
+        None
+        if any(columns) or source.partition(":")[0] in DATA_SETS
+        else read_questions(source, data)
+    )
+    if found:
+        logger.info("%s: %d multiple-choice questions from %s", split, len(found), source)
+    return found
+
+
+def _task_scores(
+    model: str | os.PathLike[str],
+    stored: StoredModel,
+    changes: dict[str, Any],
+    splits: list[str],
+    stride: int | None,
+) -> dict[str, dict[str, Any]]:
     config = stored.config
     weights = {"weights": str(checksum(stored.params))} if hosts.count() > 1 else {}
 
@@ -59,6 +113,7 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
         return agreement.run_facts(config, hashes | weights | stored_plugin_hashes(config.model))
 
     corpus = agreement.on_every_host(lambda: _prepare(model, stored, splits), facts)
+    corpus = corpus if stride is None else _sliding(corpus, stride)
     task, mesh = TASKS[config.task](config, corpus), build_mesh(config.mesh)
     for warning in unused_in_inference(changes) + task.score_warnings():
         logger.warning("%s", warning)
@@ -77,6 +132,15 @@ def evaluate(model: str | os.PathLike[str], overrides: Overrides = ()) -> dict[s
                 *(split, ", ".join(lost)),
             )
     return files.finite(scores)
+
+
+def _sliding(corpus: Corpus, stride: int) -> Corpus:
+    splits: dict[str, Any] = {}
+    for name, split in corpus.splits.items():
+        if type(split) is not Documents:
+            raise InputError("A stride is for a language model on running text. Leave it out.")
+        splits[name] = split.sliding(stride)
+    return dataclasses.replace(corpus, splits=splits)
 
 
 def _warn_of_suggestions(model: str | os.PathLike[str], decoding: DecodingConfig) -> None:

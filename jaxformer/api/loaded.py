@@ -8,7 +8,7 @@ from typing import Any
 from jaxformer.api.suggestions import Suggestions
 from jaxformer.config import DecodingConfig, RunConfig
 from jaxformer.data import Tokenizer
-from jaxformer.decoding import Decoder, text
+from jaxformer.decoding import Decoder, scoring, text
 from jaxformer.decoding.classify import class_probabilities
 from jaxformer.decoding.decoder import BATCH_SIZE
 from jaxformer.errors import InputError
@@ -60,7 +60,7 @@ class LoadedModel:
         batch_size: int = BATCH_SIZE,
     ) -> list[str]:
         """The continuation of each prompt: sampled, greedy at temperature 0, or by beam search."""
-        tokenizer = self._tokenizer("generate", LanguageModel, Seq2Seq)
+        tokenizer = self.text_tokenizer("generate", LanguageModel, Seq2Seq)
         encoded = self._encode_prompts(tokenizer, _listed(prompts, "generate"), chat)
         given = {
             "max_new_tokens": max_new_tokens,
@@ -75,12 +75,12 @@ class LoadedModel:
         }
         usual = _RULES | {"beam_size": 1, "length_penalty": 1.0}
         options = self.suggestions.settle(given, usual, generation_config)
-        options |= {"batch_size": batch_size, **text.special_ids(self._decoder.model, tokenizer)}
+        options |= {"batch_size": batch_size, **text.special_ids(self.decoder.model, tokenizer)}
         search = {name: options.pop(name) for name in ("beam_size", "length_penalty")}
         temperature, top_k, top_p = map(options.pop, ("temperature", "top_k", "top_p"))
         if search["beam_size"] == 1:
             temperature = 1.0 if temperature is None else temperature
-            outputs = self._decoder.generate(
+            outputs = self.decoder.generate(
                 encoded, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, **options
             )
         elif temperature or top_k or top_p not in (None, 1):
@@ -88,7 +88,7 @@ class LoadedModel:
                 "Beam search does not sample. Leave out temperature, top_k and top_p, or beam_size."
             )
         else:
-            outputs = [best.ids for best, *_ in self._decoder.search(encoded, **search, **options)]
+            outputs = [best.ids for best, *_ in self.decoder.search(encoded, **search, **options)]
         pairs = zip(encoded, outputs, strict=True)
         return ["".join(self._pieces(tokenizer, prompt, ids)) for prompt, ids in pairs]
 
@@ -108,7 +108,7 @@ class LoadedModel:
         generation_config: bool | None = None,
     ) -> Iterator[str]:
         """What `generate` gives for this one prompt, in pieces as they are made."""
-        tokenizer = self._tokenizer("generate", LanguageModel, Seq2Seq)
+        tokenizer = self.text_tokenizer("generate", LanguageModel, Seq2Seq)
         (encoded,) = self._encode_prompts(tokenizer, [prompt], chat)
         given = {
             "max_new_tokens": max_new_tokens,
@@ -122,8 +122,8 @@ class LoadedModel:
         options = self.suggestions.settle(given, _RULES, generation_config)
         if options["temperature"] is None:
             options["temperature"] = 1.0
-        special = text.special_ids(self._decoder.model, tokenizer)
-        ids = self._decoder.stream(encoded, seed=seed, **options, **special)
+        special = text.special_ids(self.decoder.model, tokenizer)
+        ids = self.decoder.stream(encoded, seed=seed, **options, **special)
         return filter(None, self._pieces(tokenizer, encoded, ids))
 
     def translate(
@@ -146,7 +146,7 @@ class LoadedModel:
 
         Settings left as None are the run's. Warnings number the texts from `first_line`.
         """
-        tokenizer = self._tokenizer("translate", Seq2Seq)
+        tokenizer = self.text_tokenizer("translate", Seq2Seq)
         usual = self.config.decoding if self.config else DecodingConfig()
         if prefix is None:
             prefix = self.config.data.prefix if self.config else ""
@@ -163,7 +163,7 @@ class LoadedModel:
         if beam_size is None:
             options["beam_size"] = max(options["beam_size"], n_best or 1)
         found = text.search_texts(
-            self._decoder,
+            self.decoder,
             tokenizer,
             _strings(texts, "translate"),
             prefix=prefix,
@@ -183,7 +183,7 @@ class LoadedModel:
         first_line: int = 1,
     ) -> list[Any]:
         """The likeliest label of each text; with `probabilities`, {label: probability} for each."""
-        tokenizer = self._tokenizer("classify", Classifier)
+        tokenizer = self.text_tokenizer("classify", Classifier)
         assert isinstance(self.model, Classifier)
         prefix = self.config.data.prefix if self.config else ""
         given = [prefix + item.strip() for item in _strings(texts, "classify")]
@@ -197,24 +197,70 @@ class LoadedModel:
             return [dict(zip(labels, row.tolist(), strict=True)) for row in rows]
         return [labels[i] for i in rows.argmax(axis=1)]
 
+    def score(
+        self, prompts: Iterable[str], continuations: Iterable[str], *, batch_size: int = BATCH_SIZE
+    ) -> list[float]:
+        """The summed log-probability of each continuation after its prompt, in nats.
+
+        A token that spans the join belongs to the continuation. docs/scoring.md has the rules.
+        """
+        tokenizer = self.text_tokenizer("score", LanguageModel, Seq2Seq)
+        assert isinstance(self.model, LanguageModel | Seq2Seq)
+        before, after = _strings(prompts, "score"), _strings(continuations, "score")
+        if len(before) != len(after):
+            raise InputError(
+                f"`score` takes a continuation for each prompt, but got {len(after)} for "
+                f"{len(before)}. To compare several continuations, repeat the prompt."
+            )
+        translates = isinstance(self.model, Seq2Seq)
+        if translates and self.config:
+            before = [self.config.data.prefix + prompt for prompt in before]
+        whole = [prompt + rest for prompt, rest in zip(before, after, strict=True)]
+        contexts = tokenizer.encode_inputs(before, close=translates)
+        if translates:
+            targets = tokenizer.encode_batch(after, special=False)
+        else:
+            joined = tokenizer.encode_inputs(whole, close=False)
+            pairs = list(map(scoring.split_at_join, contexts, joined))
+            contexts = [ids or [tokenizer.first_id] for ids, _ in pairs]
+            targets = [ids for _, ids in pairs]
+        rows = [a + b for a, b in zip(contexts, targets, strict=True)]
+        text.report_unknown(tokenizer, whole, rows, range(1, len(rows) + 1))
+        scores = scoring.score_ids(
+            self.model,
+            self.variables,
+            contexts,
+            targets,
+            longest=text.longest_text(self.model) if translates else self.context,
+            start_ids=text.special_ids(self.model, tokenizer)["start_ids"],
+            batch_size=batch_size,
+        )
+        return [score.log_probability for score in scores]
+
     def __setattr__(self, name: str, value: Any) -> None:
-        self.__dict__.pop("_decoder", None)  # It holds the weights that may be being replaced.
+        self.__dict__.pop("decoder", None)  # It holds the weights that may be being replaced.
         super().__setattr__(name, value)
 
+    @property
+    def context(self) -> int:
+        """The most tokens that a language model reads at once."""
+        most = self.model.config.max_len
+        if not self.config:
+            return most
+        # A fine-tuned model keeps the context that it was first trained with.
+        return max(self.config.length, most if self.config.init_from else 1)
+
     @functools.cached_property
-    def _decoder(self) -> Decoder:
+    def decoder(self) -> Decoder:
+        """Decodes lists of ids."""
         assert isinstance(self.model, LanguageModel | Seq2Seq)
-        context = self.model.config.max_len
-        if self.config:
-            # A fine-tuned model keeps the context that it was first trained with.
-            context = max(self.config.length, context if self.config.init_from else 1)
         tokenizer = self.tokenizer
         opening: Any = tokenizer and (tokenizer.template[0] or [tokenizer.bos_id])
         return Decoder(
-            self.model, self.variables, context, [i for i in opening or () if i is not None]
+            self.model, self.variables, self.context, [i for i in opening or () if i is not None]
         )
 
-    def _tokenizer(self, action: str, *families: type) -> Tokenizer:
+    def text_tokenizer(self, action: str, *families: type) -> Tokenizer:
         """The tokenizer, if this model can do `action` on text."""
         if not isinstance(self.model, families):
             use = next(use for family, use in _USES.items() if isinstance(self.model, family))

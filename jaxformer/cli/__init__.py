@@ -18,6 +18,7 @@ COMMANDS = (
     "translate",
     "classify",
     "inspect",
+    "patch",
     "check",
     "describe",
     "plan",

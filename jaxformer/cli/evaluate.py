@@ -1,5 +1,9 @@
 """`jaxformer evaluate`."""
 
+from typing import Annotated
+
+import typer
+
 from jaxformer.cli import hosts
 from jaxformer.cli.common import Json, Model, Overrides, Plugins, print_json, start
 from jaxformer.cli.scores import print_scores
@@ -8,6 +12,9 @@ from jaxformer.cli.scores import print_scores
 def command(
     model: Model,
     overrides: Overrides = None,
+    stride: Annotated[
+        int | None, typer.Option(help="Slide a language model's window by this many tokens.")
+    ] = None,
     plugin: Plugins = None,
     as_json: Json = False,
     distributed: hosts.Distributed = None,
@@ -22,6 +29,6 @@ def command(
 
     reports = hosts.join(distributed, coordinator, num_processes, process_id, coordinator_timeout)
     start(plugin)  # Only now: a plugin may make an array, which settles the devices.
-    scores = evaluate(model, overrides or ())
+    scores = evaluate(model, overrides or (), stride=stride)
     if reports:
         (print_json if as_json else print_scores)(scores)

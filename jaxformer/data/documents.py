@@ -1,6 +1,7 @@
 """A language model's split: documents packed into one run of tokens, and windows over it."""
 
 import collections
+import copy
 import functools
 import logging
 import struct
@@ -41,6 +42,7 @@ class Documents:
         self.tokens, self.documents = len(self.ids), len(self._starts)
         self.targets = self.tokens - self.documents
         self.examples = -(-(self.tokens - 1) // length)
+        self._stride = length
         self.characters: int = facts["characters"]
         self.bytes: int = facts["bytes"]
         self.notes: list[str] = facts["notes"]
@@ -74,11 +76,21 @@ class Documents:
         shapes = shapes_of(self._windows(np.zeros(0, np.int64)), batch_size)
         return TrainBatches(batch, [shapes], windows / batch_size)
 
+    def sliding(self, stride: int) -> "Documents":
+        """A copy whose evaluation windows start `stride` tokens apart, and so overlap."""
+        other = copy.copy(self)
+        other._stride = stride
+        other.examples = 1 + -(-max(self.tokens - 1 - self._length, 0) // stride)
+        return other
+
     def eval_batches(self, batch_size: int, rows: Rows = None) -> Iterator[Batch]:
         """Windows that score every target once, all of one shape."""
         for first in range(0, self.examples, batch_size):
             windows = np.arange(first, min(first + batch_size, self.examples))
-            yield self._windows(own_rows(windows * self._length, batch_size, rows))
+            starts = own_rows(windows * self._stride, batch_size, rows)
+            batch = self._windows(starts)
+            batch["weights"][starts > 0, : self._length - self._stride] = 0  # Scored already.
+            yield batch
 
     def _windows(self, starts: np.ndarray) -> Batch:
         """The windows at these tokens. A start of -1 gives a row of padding."""

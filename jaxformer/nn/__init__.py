@@ -26,6 +26,7 @@ from jaxformer.nn.positions import (
     RotaryPosition,
     SinusoidalPosition,
 )
+from jaxformer.nn.recording import record
 from jaxformer.nn.roles import initializer
 from jaxformer.nn.stack import Stack
 from jaxformer.nn.weights import parameter
@@ -65,4 +66,5 @@ __all__ = [
     "initializer",
     "matmul",
     "parameter",
+    "record",
 ]

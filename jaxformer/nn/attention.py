@@ -14,12 +14,12 @@ from jaxformer.nn.axes import constrain
 from jaxformer.nn.cache import KeyValues
 from jaxformer.nn.costs import Costs, Workload
 from jaxformer.nn.kernels import dot_product_attention
-from jaxformer.nn.kernels.reference import attention_weights
+from jaxformer.nn.kernels.reference import attention_weights, weighted_values
 from jaxformer.nn.linear import Projection
 from jaxformer.nn.masks import Mask
 from jaxformer.nn.norms import RMSNorm
 from jaxformer.nn.positions import PositionSignal, count_positions, position_module
-from jaxformer.nn.recording import is_recording, record
+from jaxformer.nn.recording import check_edit_used, edited, is_recording, store
 
 
 class _Attention(nn.Module):
@@ -46,6 +46,7 @@ class _Attention(nn.Module):
         usual = query.shape[-1] ** -0.5 if self.config.scale_attention else 1.0
         scale, softcap = self.config.attention_scale or usual, self.config.attention_softcap
         recording = is_recording(self)  # Only the reference kernel has weights to show.
+        dropout_key = self.make_rng("dropout") if rate else None
         result = dot_product_attention(
             query,
             key,
@@ -55,12 +56,16 @@ class _Attention(nn.Module):
             scale=scale,
             softcap=softcap,
             dropout_rate=rate,
-            dropout_key=self.make_rng("dropout") if rate else None,
+            dropout_key=dropout_key,
             return_weights=recording,
             kernel="reference" if recording else self.runtime.kernel,
         )
         if recording:
-            return result
+            mixed, found = result
+            weights = edited(self, "weights", found)
+            if weights is not found:
+                mixed = weighted_values(weights, value, rate, dropout_key)
+            return mixed, weights
         if type(self).attend is _Attention.attend:
             return result, None
         # An override may use the weights. If it does not, the compiler drops them, and only the
@@ -97,6 +102,24 @@ class _Attention(nn.Module):
         return KeyValues(self._heads("key", x, heads), self._heads("value", x, heads))
 
     @nn.nowrap
+    def _attend_recorded(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, *others: Any
+    ) -> jax.Array:
+        """The first result of `attend`, with all that goes in and comes out open to a trace."""
+        given = {"queries": query, "keys": key, "values": value}
+        seen = {name: edited(self, name, array) for name, array in given.items()}
+        mixed, weights = self.attend(*seen.values(), *others)
+        chex.assert_shape(mixed, (*query.shape[:3], value.shape[3]))
+        if weights is not None:
+            chex.assert_shape(weights, (*query.shape[:3], key.shape[2]))
+            check_edit_used(self, "weights", weights)
+            seen["weights"] = weights
+        seen["heads"] = edited(self, "heads", mixed)
+        for name, array in seen.items():  # Only now, since an override may sow these names.
+            store(self, name, array)
+        return seen["heads"]
+
+    @nn.nowrap
     def _mix(
         self,
         x: jax.Array,
@@ -109,11 +132,7 @@ class _Attention(nn.Module):
         """Attends, joins the heads, and projects back to the shape of the input `x`."""
         config = self.config
         batch, heads, length, dim = query.shape
-        mixed, weights = self.attend(query, source.keys, source.values, mask, bias, train)
-        chex.assert_shape(mixed, query.shape)
-        if weights is not None:
-            chex.assert_shape(weights, (batch, heads, length, source.keys.shape[2]))
-            record(self, "weights", weights)
+        mixed = self._attend_recorded(query, source.keys, source.values, mask, bias, train)
         joined = mixed.astype(query.dtype).swapaxes(1, 2).reshape(batch, length, heads * dim)
         if config.attention_gate:
             if self.scope and self.scope.name_reserved("gate", "params"):

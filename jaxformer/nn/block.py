@@ -22,7 +22,7 @@ from jaxformer.nn.layer import Layer, running
 from jaxformer.nn.masks import Mask
 from jaxformer.nn.norms import normalize
 from jaxformer.nn.positions import PositionSignal
-from jaxformer.nn.recording import is_recording, record
+from jaxformer.nn.recording import is_recording, is_stacked, record
 from jaxformer.nn.runtime import resolve
 
 
@@ -70,7 +70,8 @@ class Block(nn.Module):
         def ffn(h: jax.Array) -> tuple[jax.Array, Any]:
             return feed_forward_class(config)(config, name="ffn")(h, train=train), None
 
-        record(self, "input", x)
+        alone = not is_stacked(self)
+        x = record(self, "input", x) if alone else x
         # A stack has set up the layer already. A block that is called alone is a layer 0.
         padding = mask.padding if cache is None else None
         with running(Layer(runtime, jnp.int32(0), padding, mask.segment_ids), replace=False):
@@ -80,7 +81,7 @@ class Block(nn.Module):
                 x, memory = self._sublayer("cross_attention", cross_attention, x, beside, train)
             if feed_forward_class(config):
                 x, _ = self._sublayer("ffn", ffn, x, beside, train)
-        record(self, "output", x)
+        x = record(self, "output", x) if alone else x
         return x if cache is None else (x, new_cache, memory)
 
     def before(self, name: str, h: jax.Array, train: bool) -> jax.Array:
@@ -121,7 +122,7 @@ class Block(nn.Module):
         if config.residual and config.depth_ratio != 1:  # CompleteP
             update /= config.depth_ratio
         update = maybe_dropout(self, update, config.dropout, train)
-        record(self, f"{name}_update", update)
+        update = record(self, f"{name}_update", update)
         x = constrain(self.combine(name, x, update), "batch", None, None)
         return (normalize(config, x, f"{name}_norm") if placement == "post" else x), state
 

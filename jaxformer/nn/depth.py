@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from jaxformer.config.layers import LayerGroup
 
-# (config, carry, weights, index, key) to (carry, what the layer recorded)
-LayerFunction = Callable[[Any, Any, Any, jax.Array, Any], tuple[Any, Any]]
+# (layers, carry, weights, index, key) to (carry, what the layer recorded). `layers` are the values
+# that `index` can take, which share one config.
+LayerFunction = Callable[[range, Any, Any, jax.Array, Any], tuple[Any, Any]]
 
 
 class Repeat(NamedTuple):
@@ -62,7 +63,7 @@ def run_layers(
         for i in layers:
             name, row = place[i]
             own = apart[name][row] if apart else _take(weights[name], row)
-            carry, seen = layer(configs[i], carry, own, jnp.int32(i), _take(keys, i))
+            carry, seen = layer(range(i, i + 1), carry, own, jnp.int32(i), _take(keys, i))
             recorded[name].append(_take(seen, None))
         return carry
 
@@ -79,7 +80,7 @@ def run_layers(
     def period(carry: Any, inputs: Any) -> tuple[Any, list[Any]]:
         each = []
         for first, own in zip(firsts, inputs, strict=True):
-            carry, seen = layer(configs[first], carry, *own)
+            carry, seen = layer(range(first, repeat.stop, repeat.period), carry, *own)
             each.append(seen)
         return carry, each
 

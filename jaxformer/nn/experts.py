@@ -57,7 +57,9 @@ class MixtureOfExperts(nn.Module):
             zeros = nn.initializers.zeros
             bias = parameter(self, "balance_bias", zeros, (moe.experts,), (None,), role="balance")
         routes = routing.route(moe, logits, bias)
-        record(self, "router_probabilities", routes.probabilities)
+        probabilities = record(self, "router_probabilities", routes.probabilities)
+        if probabilities is not routes.probabilities:
+            routes = routing.reroute(moe, logits, probabilities, bias)
 
         counts = routing.count_choices(routes, real).sum(axis=0)
         self.sow("metrics", "expert_load", (counts, counts.sum()))

@@ -15,6 +15,7 @@ from jaxformer.errors import InputError
 from jaxformer.nn.axes import constrain
 from jaxformer.nn.costs import Costs, Workload
 from jaxformer.nn.linear import Projection
+from jaxformer.nn.recording import record
 
 
 def _gelu(x: jax.Array) -> jax.Array:
@@ -53,7 +54,7 @@ class FeedForward(nn.Module):
             hidden *= activation(widen(name="gate")(x))
         else:
             hidden = activation(hidden)
-        hidden = constrain(hidden, "batch", None, "mlp")
+        hidden = constrain(record(self, "hidden", hidden), "batch", None, "mlp")
         return Projection(config, config.width, "down", name="down")(hidden)
 
     @staticmethod

@@ -20,6 +20,7 @@ from jaxformer.nn.linear import Projection
 from jaxformer.nn.masks import Mask
 from jaxformer.nn.norms import RMSNorm
 from jaxformer.nn.positions import PositionSignal
+from jaxformer.nn.recording import record
 from jaxformer.nn.weights import parameter
 
 
@@ -85,9 +86,9 @@ class GatedDeltaNet(nn.Module):
         log_decay, strength = (gate.swapaxes(1, 2) for gate in gates)
 
         mixed, state = gated_delta_rule(
-            query * sizes.key_dim**-0.5,
-            key,
-            value,
+            record(self, "queries", query) * sizes.key_dim**-0.5,
+            record(self, "keys", key),
+            record(self, "values", value),
             log_decay,
             strength,
             None if cache is None else cache["state"],
@@ -95,7 +96,7 @@ class GatedDeltaNet(nn.Module):
         )
         # Qwen3-Next centres every gain but this one.
         norm = RMSNorm(config.replace(centered_gains=False), name="norm")
-        mixed = norm(mixed.swapaxes(1, 2)).reshape(batch, length, -1)
+        mixed = norm(record(self, "heads", mixed).swapaxes(1, 2)).reshape(batch, length, -1)
         mixed = mixed.astype(x.dtype) * nn.silu(project("gate", mixed.shape[-1]))
         y = Projection(config, config.width, "out", use_bias=False, name="out")(mixed)
         return y if cache is None else (y, new_cache | {"state": state})

@@ -19,7 +19,6 @@ from jaxformer.nn.masks import Mask
 from jaxformer.nn.matmul import matmul
 from jaxformer.nn.norms import RMSNorm
 from jaxformer.nn.positions import PositionSignal, count_positions, position_module
-from jaxformer.nn.recording import record
 from jaxformer.nn.roles import initializer
 from jaxformer.nn.weights import parameter
 
@@ -85,7 +84,7 @@ class LatentAttention(MultiHeadAttention):
             key, value = jnp.split(by_head(matmul(kept.values[:, 0], up)), [own], -1)
             key = jnp.concatenate([key, jnp.repeat(kept.keys, heads, axis=1)], -1)
             query = jnp.concatenate([query, rotary_query], -1)
-            mixed, weights = self.attend(query, key, value, mask, positions.bias, train)
+            mixed = self._attend_recorded(query, key, value, mask, positions.bias, train)
         else:
             # Expanding the whole cache at every token would undo the saving. So each query moves
             # into the latent's space, and only the mix of the latents is expanded.
@@ -96,10 +95,8 @@ class LatentAttention(MultiHeadAttention):
             if config.scale_attention and not config.attention_scale:
                 # `attend` would scale by the size of these queries, and not by that of a head.
                 query *= (query.shape[-1] / dim) ** 0.5
-            mixed, weights = self.attend(query, key, kept.values, mask, positions.bias, train)
+            mixed, _ = self.attend(query, key, kept.values, mask, positions.bias, train)
             mixed = jnp.einsum("bhqr,rhd->bhqd", mixed, up[..., own:])
-        if weights is not None:
-            record(self, "weights", weights)
         joined = mixed.astype(x.dtype).swapaxes(1, 2).reshape(batch, length, -1)
         y = Projection(config, config.width, "out", name="out")(joined)
         return y if cache is None else (y, kept)

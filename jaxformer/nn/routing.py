@@ -20,12 +20,27 @@ class Routes(NamedTuple):
 
 def route(config: MoeConfig, logits: jax.Array, bias: jax.Array | None = None) -> Routes:
     """Routes by logits [..., experts]. `bias` [experts] sways the choice, but not the weights."""
-    log_scores = (jax.nn.log_softmax if config.router == "softmax" else jax.nn.log_sigmoid)(logits)
+    return _choose(config, _log_scores(config, logits), bias)
+
+
+def reroute(
+    config: MoeConfig, logits: jax.Array, probabilities: jax.Array, bias: jax.Array | None
+) -> Routes:
+    """As `route`, but each token's total score is shared among the experts by `probabilities`."""
+    total = jax.nn.logsumexp(_log_scores(config, logits), axis=-1, keepdims=True)
+    return _choose(config, jnp.log(jnp.maximum(probabilities, 1e-30)) + total, bias)
+
+
+def _log_scores(config: MoeConfig, logits: jax.Array) -> jax.Array:
+    return (jax.nn.log_softmax if config.router == "softmax" else jax.nn.log_sigmoid)(logits)
+
+
+def _choose(config: MoeConfig, log_scores: jax.Array, bias: jax.Array | None) -> Routes:
     ranks = jnp.exp(log_scores) + (0 if bias is None else bias)
     if config.groups > 1:
         ranks = _in_best_groups(config, ranks)
     chosen = jax.lax.top_k(jax.lax.stop_gradient(ranks), config.top_k)[1]
-    picked = chosen[..., None] == jnp.arange(logits.shape[-1])
+    picked = chosen[..., None] == jnp.arange(log_scores.shape[-1])
     log_weights = jnp.where(picked, log_scores[..., None, :], 0).sum(axis=-1)
     # A softmax of logarithms divides scores by their sum, even where all of them round to 0.
     weights = jax.nn.softmax(log_weights) if config.renormalizes else jnp.exp(log_weights)

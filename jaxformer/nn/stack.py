@@ -13,6 +13,7 @@ from jaxformer.config import ModelConfig, RuntimeConfig
 from jaxformer.config.layers import layer_configs, layer_groups, layer_kinds, plugins_of
 from jaxformer.config.registry import lookup
 from jaxformer.errors import InputError
+from jaxformer.nn import recording
 from jaxformer.nn.axes import constrain
 from jaxformer.nn.cache import Cache, LayerState
 from jaxformer.nn.depth import Repeat, find_repeat, run_layers, unstack
@@ -91,6 +92,7 @@ class Stack(nn.Module):
         if config.embedding_norm:
             x = normalize(config, x, "embedding_norm")
         x = constrain(maybe_dropout(self, x, config.dropout, train), "batch", None, None)
+        x = record(self, "embedding", x)
         signals = self._signals(position, positions, key_positions)
         runtime = resolve(self.runtime)
 
@@ -113,7 +115,7 @@ class Stack(nn.Module):
             x = normalize(config, x, "final_norm")
         if mask is not None:
             x = jnp.where(mask[..., None], x, 0)
-        record(self, "output", x)
+        x = record(self, "output", x)
         return x if cache is None else (x, cache)
 
     @nn.nowrap
@@ -194,12 +196,18 @@ class Stack(nn.Module):
                 x, seen = _block(own, layer).apply(
                     {"params": params}, carry[0], **keywords, train=train, rngs=rngs, mutable=wanted
                 )
-            if COLLECTION in wanted:  # A user's block need not record these itself.
-                seen = {
-                    **seen,
-                    COLLECTION: {**seen.get(COLLECTION, {}), "input": carry[0], "output": x},
-                }
             return (x, layer.sent), seen
+
+        def recorded_call(
+            layers: range, carry: Any, params: Any, index: jax.Array, key: Any
+        ) -> Any:
+            """Records the stream on both sides, so that a user's block need not."""
+            with recording.at_layers(self.path, layers, index):
+                before = recording.edited_at(("input",), carry[0])
+                (x, sent), seen = call(configs[layers[0]], (before, carry[1]), params, index, key)
+                x = recording.edited_at(("output",), x)
+            own = {**seen.get(COLLECTION, {}), "input": before, "output": x}
+            return (x, sent), {**seen, COLLECTION: recording.only_wanted(self.path, own)}
 
         def widen(period: Callable[[Any], Any], carry: Any) -> Any:
             if not plugins_of(config):  # No built-in part sends, so spare it a second trace.
@@ -210,10 +218,18 @@ class Stack(nn.Module):
         configs = layer_configs(config)
         scan = runtime.scans(config.layers) and isinstance(weights["blocks"], Mapping)
         repeat = find_repeat(configs) if scan else Repeat()
+        function: Any = recorded_call if COLLECTION in wanted else call
         if runtime.remat:
-            call = jax.checkpoint(call, prevent_cse=repeat.times < config.layers, static_argnums=0)
+            prevent_cse = repeat.times < config.layers
+            function = jax.checkpoint(function, prevent_cse=prevent_cse, static_argnums=0)
+
+        def layer(layers: range, *arguments: Any) -> Any:
+            # Layers of one config share a checkpointed trace, unless an edit may tell them apart.
+            return function(layers if COLLECTION in wanted else configs[layers[0]], *arguments)
+
+        recording.announce(self, config)
         groups = layer_groups(config)
-        (x, _), seen = run_layers(call, (x, {}), configs, groups, weights, keys, repeat, widen)
+        (x, _), seen = run_layers(layer, (x, {}), configs, groups, weights, keys, repeat, widen)
         for name, collections in seen.items():
             for collection, values in collections.items():
                 self.put_variable(collection, name, values)

@@ -52,9 +52,16 @@ def test_the_names_and_shapes_are_pinned(random_variables):
     model = jf.Seq2Seq(CONFIG.replace(layers=1, decoder_heads=4))
     _, seen = jax.eval_shape(lambda v: jf.trace(model, v, SOURCE, TOKENS), random_variables(model))
     parts = ["embedding", "0.input", "0.attention.update", "0.ffn.update", "0.output", "output"]
+    by_head = ["queries", "keys", "values", "heads"]
     assert {name: value.shape for name, value in seen.items()} == {
         **{f"encoder.{part}": (2, 3, 8) for part in parts},
         **{f"decoder.{part}": (2, 5, 8) for part in [*parts, "0.cross_attention.update"]},
+        **{f"encoder.0.attention.{part}": (2, 2, 3, 4) for part in by_head},
+        **{f"decoder.0.attention.{part}": (2, 4, 5, 2) for part in by_head},
+        **{f"decoder.0.cross_attention.{part}": (2, 4, 5, 2) for part in ("queries", "heads")},
+        **{f"decoder.0.cross_attention.{part}": (2, 4, 3, 2) for part in ("keys", "values")},
+        "encoder.0.ffn.hidden": (2, 3, 32),
+        "decoder.0.ffn.hidden": (2, 5, 32),
         "encoder.0.attention.weights": (2, 2, 3, 3),
         "decoder.0.attention.weights": (2, 4, 5, 5),
         "decoder.0.cross_attention.weights": (2, 4, 5, 3),
@@ -67,7 +74,7 @@ def test_nothing_is_recorded_when_off(random_variables, monkeypatch):
     program = jax.make_jaxpr(lambda v: model.apply(v, TOKENS))(variables)
     (scan,) = [step for step in program.eqns if step.primitive.name == "scan"]
     assert [out.aval.shape for out in scan.outvars] == [(2, 5, 8)]
-    monkeypatch.setattr(nn.Module, "sow", lambda *args, **kwargs: False)
+    monkeypatch.setattr(nn.Module, "put_variable", lambda *args, **kwargs: False)
     assert str(jax.make_jaxpr(lambda v: model.apply(v, TOKENS))(variables)) == str(program)
 
 

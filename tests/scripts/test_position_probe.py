@@ -23,6 +23,19 @@ def test_r_squared_is_that_of_least_squares(probe):
     assert probe.r_squared(x[:, None], y, x[:, None], y) == pytest.approx(expected, abs=1e-4)
 
 
+def test_removal_leaves_no_correlation_and_its_control_is_as_large(probe):
+    removal = importlib.import_module("position_removal")
+    random = np.random.default_rng(0)
+    x = random.standard_normal((2000, 6)) @ random.standard_normal((6, 6))
+    x -= x.mean(0)
+    y = x[:, 0] + random.standard_normal(2000)
+    own, control = removal.erasers(x, y, random)[:2]
+    assert probe.r_squared(x - x @ own, y, x - x @ own, y) < 1e-4
+    assert probe.r_squared(x - x @ control, y, x - x @ control, y) > 0.3
+    assert np.linalg.matrix_rank(own) == 1
+    assert np.linalg.norm(x @ control) == pytest.approx(np.linalg.norm(x @ own))
+
+
 @pytest.mark.parametrize("position", ["learned", "none"])
 def test_position_is_read_only_where_it_can_be(probe, position, random_variables):
     config = jf.ModelConfig(vocab_size=9, width=32, layers=1, heads=2, max_len=8, position=position)

@@ -58,6 +58,18 @@ def read_table(
                 warnings.skip(f"with no {roles[cells.index('')]}", path.name, line)
 
 
+def read_records(path: Path, config: DataConfig) -> Records:
+    """The line number and the value of each record of a JSON, JSON Lines or Parquet file."""
+    with open_binary(path, config) as stream:
+        if suffix(path, config) == ".parquet":
+            yield from _parquet(stream, path)
+            return
+        lines = read_lines(stream, path, config.encoding)
+        head = _first(lines)
+        first = next((line.strip() for line in head if line.strip()), "")
+        yield from _json(itertools.chain(head, lines), first, path)
+
+
 def _joined(cells: Iterable[str]) -> str:
     return "\n".join(filter(None, cells))
 
@@ -185,12 +197,12 @@ def _from_records(
     if not sample:
         return
     keys = list(dict.fromkeys(key for _, fields in sample for key in fields))
-    body = [[_text(fields.get(key)) or "" for key in keys] for _, fields in sample]
+    body = [[cell_text(fields.get(key)) or "" for key in keys] for _, fields in sample]
     chosen = [[keys[i] for i in at] for at in choice.choose(keys, body, path, delimited=False)]
     seen = set(keys)
 
     def cell(fields: dict[str, Any], key: str, line: int) -> str:
-        if (text := _text(fields.get(key))) is None:
+        if (text := cell_text(fields.get(key))) is None:
             raise InputError(
                 f"{path}, line {line}: {key!r} holds a {type(fields[key]).__name__}, where one "
                 "text or number belongs. Flatten it, or name another column."
@@ -231,7 +243,7 @@ def _fields(record: Any, keep_twins: bool, depth: int = 0) -> dict[str, Any]:
     return fields
 
 
-def _text(value: Any) -> str | None:
+def cell_text(value: Any) -> str | None:
     """A value as a CSV file would hold it, or None if it is not a single value."""
     if isinstance(value, list | bytes):
         return None

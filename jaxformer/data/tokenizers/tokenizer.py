@@ -125,6 +125,21 @@ class Tokenizer:
             return [], encoding.ids
         return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]
 
+    @property
+    def first_id(self) -> int:
+        """What a language model reads before a text whose first token is to be scored.
+
+        That is a start token if texts have one, and otherwise what ends the document before.
+        """
+        known = [i for i in (self.bos_id, self.eos_id) if i is not None]
+        # A tokenizer that was trained here has a start token that no language model has read.
+        usable = [*self.template[0][:1], *(i for i in known if i not in self.banned_ids)]
+        if not usable:
+            raise InputError(
+                "This tokenizer has no start or end token, so a prompt cannot be empty."
+            )
+        return usable[0]
+
     def encode_inputs(self, texts: Iterable[str], *, close: bool = True) -> list[list[int]]:
         """Each text as a model reads it: inside the template once, even if the text spells it out.
 
