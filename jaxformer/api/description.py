@@ -8,6 +8,7 @@ from jaxformer.config import RunConfig, from_dict, read_settings
 from jaxformer.config.files import Overrides, parse_overrides
 from jaxformer.models import Model
 from jaxformer.runs.stored_model import is_run, read_architecture
+from jaxformer.tasks import TASKS
 from jaxformer.training.prepared_run import inherit
 from jaxformer.training.weight_table import settle_roles, weight_table
 
@@ -21,4 +22,5 @@ def weights_of(
     else:
         config = read_architecture(source, parse_overrides(overrides)).config
     stored = is_run(source) and not config.optimizer.infer_roles
-    return weight_table(model, settle_roles(model, config.optimizer, stored))
+    tuning = TASKS[config.task].tuning(config, model)
+    return weight_table(model, settle_roles(model, config.optimizer, stored), tuning)

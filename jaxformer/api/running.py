@@ -76,7 +76,7 @@ def _train(
         stop = stack.enter_context(stop_requests())
         stack.enter_context(jax.set_mesh(compiled.mesh))
         result = resume.claim(folder, run, stack)
-        if result and not resume.lost_final_weights(folder, result, compiled.abstract_state.params):
+        if result and not resume.lost_final_weights(folder, result, compiled.abstract_state):
             return result
         reached = max(saved_steps(folder.checkpoints), default=0)
         with compilation.ahead(compiled, run, steps - reached):

@@ -11,6 +11,7 @@ from jaxformer.errors import InputError
 
 class Format(enum.StrEnum):
     hf = "hf"
+    peft = "peft"
     stablehlo = "stablehlo"
 
 
@@ -20,7 +21,8 @@ def command(
         Format,
         typer.Option(
             case_sensitive=False,
-            help="hf: a folder for transformers. stablehlo: a program for any JAX process.",
+            help="hf: a folder for transformers. peft: a LoRA run's adapters alone. "
+            "stablehlo: a program for any JAX process.",
         ),
     ],
     out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
@@ -46,7 +48,7 @@ def command(
         "--prefix": prefix,
     }
     given = [flag for flag, value in fixed.items() if value is not None]
-    if format is Format.hf and given:
+    if format is not Format.stablehlo and given:
         raise InputError(f"Only --format stablehlo takes {', '.join(given)}. Leave it out.")
     start(plugins)
     from jaxformer import api
@@ -54,6 +56,13 @@ def command(
     from jaxformer.paths import mirror
     from jaxformer.tasks import TASKS
 
+    if format is Format.peft:
+        from jaxformer.api.adapters import export_adapters
+
+        with mirror.filling(out) as folder:
+            name = export_adapters(model, check_empty(folder))
+        print(printable(f"Wrote a PEFT adapter for a {name} to {out}."))
+        return
     with mirror.filling(out) as folder:
         check_empty(folder)
         loaded = api.load(model)

@@ -15,7 +15,7 @@ _STACK_KEYS = (
     *("sinusoid_layout", "embedding_norm", "final_norm", "head_bias", "tie_embeddings"),
     *("scale_embeddings", "logit_scale", "logit_softcap", "pooling", "pooler", "pooler_activation"),
     *("token_types", "decoder_layers", "decoder_heads", "decoder_ffn_width", "decoder_vocab_size"),
-    *("base_width", "base_layers", "hf_model_type"),
+    *("base_width", "base_layers", "causal", "hf_model_type"),
 )
 # Settings on which no built-in weight depends.
 _WEIGHTLESS = (

@@ -131,7 +131,8 @@ class ModelConfig:
     logit_softcap: Positive | None = None
 
     # Encoder and Classifier only
-    pooling: Literal["mean", "first"] = "mean"
+    causal: bool = False
+    pooling: Literal["mean", "first", "last"] = "mean"
     pooler: bool = False
     pooler_activation: Literal["tanh", "relu"] = "tanh"
     token_types: Natural = 0
@@ -192,6 +193,11 @@ class ModelConfig:
             raise InputError(
                 f"model.ffn is {self.ffn!r}, but each of model.moe.experts is a built-in "
                 "feed-forward layer. Choose one of those, or set model.moe.experts=null."
+            )
+        if self.causal and self.pooling == "first":
+            raise InputError(
+                "With model.causal the first token sees no other, so model.pooling=first would "
+                "ignore the text. Set model.pooling=last."
             )
         if self.zero_init and not self.residual:
             raise InputError(

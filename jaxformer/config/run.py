@@ -18,6 +18,7 @@ from jaxformer.config.schema import (
     Seed,
     section,
 )
+from jaxformer.config.tuning import LoraConfig, Patterns
 from jaxformer.errors import InputError
 
 
@@ -34,6 +35,8 @@ class TrainConfig:
     z_loss: NonNegative = 0.0
     average_checkpoints: Count = 1
     max_skipped: Count = 10
+    freeze: Patterns = ()
+    frozen_dtype: Literal["float32", "bfloat16"] = "float32"
 
     log_every: Count = 10
     eval_every: Count | None = None
@@ -114,6 +117,7 @@ class RunConfig:
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     decoding: DecodingConfig = dataclasses.field(default_factory=DecodingConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     runtime: RuntimeConfig = dataclasses.field(default_factory=RuntimeConfig)

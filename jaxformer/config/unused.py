@@ -107,6 +107,12 @@ NEEDS = [
         "an optimizer that a plug-in registers",
         lambda c: registry.registered("optimizer", c.optimizer.name),
     ),
+    Needs("lora.alpha lora.targets lora.also_train", "lora.rank", lambda c: c.lora.rank),
+    Needs(
+        "train.frozen_dtype",
+        "lora.rank or train.freeze",
+        lambda c: c.lora.rank or c.train.freeze,
+    ),
     Needs("optimizer.momentum", "optimizer.name=muon", lambda c: c.optimizer.name == "muon"),
     Needs(
         "optimizer.decay_fraction optimizer.final_rate_scale",
@@ -123,7 +129,8 @@ NEEDS = [
 _TRAINING = (
     "seed init_from optimizer train.steps train.label_smoothing train.average_checkpoints "
     "train.max_skipped train.log_every train.eval_every train.checkpoint_every "
-    "train.keep_checkpoints data.tokenizer data.vocab_size model.init_std model.zero_init"
+    "train.keep_checkpoints data.tokenizer data.vocab_size model.init_std model.zero_init "
+    "lora train.freeze train.frozen_dtype"
 )
 _DEFAULTS = flatten(to_dict(RunConfig()))
 

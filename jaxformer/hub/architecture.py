@@ -33,7 +33,7 @@ _MAY_BE_ZERO = (
     "pad_token_id",
 )
 # A checkpoint with no `architectures` is a classifier's if it has one of these.
-_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight")
+_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
 
 
 def read_architecture(source: Source) -> tuple[Model, Labels]:

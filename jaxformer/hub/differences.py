@@ -31,6 +31,7 @@ _OF_POSITION = {
     "relative_max_distance": "relative",
 }
 _OF_CLASS: dict[str, Any] = {
+    "causal": Classifier | Encoder,
     "pooling": Classifier | Encoder,
     "pooler": Classifier | Encoder,
     "pooler_activation": Classifier | Encoder,

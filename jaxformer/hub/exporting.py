@@ -56,7 +56,7 @@ def export_hf(
     `beam_size` and `length_penalty` become the defaults of transformers' `generate`.
     """
     folder = check_empty(folder)
-    fit = _choose(model, tokenizer, labels)
+    fit = choose_family(model, tokenizer, labels)
     params = rewrite(_host_params(model, variables), model, fit.target)
     tensors = _tensors(fit, params)
     ids = _special_ids(model, tokenizer)
@@ -65,6 +65,20 @@ def export_hf(
         search = {"num_beams": beam_size, "length_penalty": length_penalty} if beam_size > 1 else {}
         files["generation_config.json"] = ids | search | _generation(model, tokenizer)
 
+    write_folder(folder, files, WEIGHTS, tensors, tokenizer, model)
+    _notices(fit, model, tokenizer)
+    return fit.settings["architectures"][0]
+
+
+def write_folder(
+    folder: Path,
+    files: dict[str, Json],
+    weights: str,
+    tensors: dict[str, np.ndarray],
+    tokenizer: Tokenizer | None,
+    model: Model,
+) -> None:
+    """Writes JSON files, the tensors as the file called `weights`, and the tokenizer."""
     folder.mkdir(parents=True, exist_ok=True)
     # A failed write leaves the folder empty, so the same command can run again.
     with tempfile.TemporaryDirectory(dir=folder) as name:
@@ -72,16 +86,14 @@ def export_hf(
         for file, values in files.items():
             _write_json(staging / file, values)
         try:
-            safetensors.numpy.save_file(tensors, staging / WEIGHTS, metadata={"format": "pt"})
+            safetensors.numpy.save_file(tensors, staging / weights, metadata={"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(f"Could not write the weights to {folder}: {error}") from None
-        shutil.copymode(staging / "config.json", staging / WEIGHTS)  # It is written owner-only.
+        shutil.copymode(staging / file, staging / weights)  # It is written owner-only.
         if tokenizer is not None:
             _save_tokenizer(staging, tokenizer, model)
         for path in list(staging.iterdir()):
             path.rename(folder / path.name)
-    _notices(fit, model, tokenizer)
-    return fit.settings["architectures"][0]
 
 
 def check_empty(folder: str | os.PathLike[str]) -> Path:
@@ -94,7 +106,7 @@ def check_empty(folder: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _choose(model: Model, tokenizer: Tokenizer | None, labels: Sequence[str] | None) -> _Fit:
+def choose_family(model: Model, tokenizer: Tokenizer | None, labels: Sequence[str] | None) -> _Fit:
     """The model's own family if that holds it, or else the one that needs fewest rewrites."""
     if isinstance(model, Classifier) and labels is not None and len(labels) != model.num_classes:
         raise InputError(f"The model has {model.num_classes} classes, but {len(labels)} labels.")
@@ -114,6 +126,7 @@ def _choose(model: Model, tokenizer: Tokenizer | None, labels: Sequence[str] | N
     best = min(
         fits,
         key=lambda fit: (
+            "causal" in fit.obstacles,
             len(fit.obstacles),
             fit.family.model_type != own,
             fit.family.model_type not in USUAL,

@@ -11,7 +11,7 @@ from flax import traverse_util
 from jaxformer.config import ModelConfig
 from jaxformer.config.layers import LayerGroup, layer_groups
 from jaxformer.hub.family import Family, Json, Link, Table, as_link
-from jaxformer.models import LanguageModel, Model, Seq2Seq, param_shapes
+from jaxformer.models import Classifier, LanguageModel, Model, Seq2Seq, param_shapes
 from jaxformer.nn import SinusoidalPosition
 
 
@@ -97,12 +97,21 @@ def group_path(path: str) -> str:
 
 def full_table(family: Family, model: Model, settings: Json) -> Table:
     """The family's table for this model, with rows for each group of layers."""
-    rows = dict(family.table(model.config))
+    # A causal classifier has a language model's blocks, under the name of an encoder.
+    scores = isinstance(model, Classifier) and LanguageModel in family.architectures.values()
+
+    def table(config: ModelConfig) -> Table:
+        rows = family.table(config)
+        if not scores:
+            return rows
+        return {k.replace("decoder/", "encoder/"): v for k, v in rows.items()} | {"head": "score"}
+
+    rows = dict(table(model.config))
     for path, group in groups(model).items():
         first = path.removesuffix(group.name) + "blocks/"
         rows |= {
             f"{path}/{ours.removeprefix(first)}": row
-            for ours, row in family.table(group.config).items()
+            for ours, row in table(group.config).items()
             if ours.startswith(first)
         }
     return {**rows, **family.more_rows(model, settings)}

@@ -27,7 +27,7 @@ class _Bidirectional(nn.Module):
         if config.token_types:
             std = initializer(config, "table").std
             self.type_embedding = Embedding(config.token_types, config.width, std, axis=None)
-        self.encoder = Stack(config, self.runtime)
+        self.encoder = Stack(config, self.runtime, causal=config.causal)
         if config.pooler:
             self.pooler = Projection(config, config.width, "hidden", True, ("embed", None))
 
@@ -52,11 +52,13 @@ class _Bidirectional(nn.Module):
 
     @at_runtime_precision
     def pool(self, hidden: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """[batch, length, width] to [batch, width]: the mean of the real tokens, or the first."""
+        """[batch, length, width] to [batch, width]: the real tokens' mean, first or last."""
         chex.assert_shape(hidden, (None, None, self.config.width))
         chosen = jnp.ones(hidden.shape[:2], bool) if mask is None else jnp.asarray(mask, bool)
         if self.config.pooling == "first":
             chosen &= jnp.cumsum(chosen, axis=1) == 1
+        elif self.config.pooling == "last":
+            chosen &= jnp.cumsum(chosen, axis=1) == chosen.sum(axis=1, keepdims=True)
         total = jnp.where(chosen[..., None], hidden, 0).sum(axis=1)
         pooled = total / jnp.maximum(chosen.sum(axis=1, keepdims=True), 1)
         activation = jnp.tanh if self.config.pooler_activation == "tanh" else jax.nn.relu
@@ -83,7 +85,7 @@ class Encoder(_Bidirectional):
 
 
 class Classifier(_Bidirectional):
-    """A bidirectional encoder, pooled over the text, with one logit for each class."""
+    """An encoder pooled over the text, with a logit for each class. `config.causal` masks it."""
 
     config: ModelConfig
     num_classes: int

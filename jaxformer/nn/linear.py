@@ -73,7 +73,7 @@ class Linear(nn.Module):
 
 def _affine(module: Any, x: jax.Array, init: Any, axes: Axes, role: str, biased: bool) -> jax.Array:
     shape = (x.shape[-1], module.features)
-    y = matmul(x, parameter(module, "kernel", init, shape, axes, role=role))
+    y = matmul(x, parameter(module, "kernel", init, shape, axes, role=role, for_matmul=True))
     if biased:
         bias = parameter(module, "bias", nn.initializers.zeros, shape[1:], axes[1:], role="bias")
         y += bias.astype(y.dtype)
@@ -106,5 +106,6 @@ class Embedding(nn.Module):
                     f"The id {outside[0]} is outside the {self.size} rows of {self.name or 'the'} "
                     f"table (0 to {self.size - 1}). Use the tokenizer that belongs to the model."
                 )
-        table = jnp.asarray(self.table, jnp.float32)
-        return table.at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        table = jnp.asarray(self.table)
+        rows = table.at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        return rows.astype(jnp.float32)

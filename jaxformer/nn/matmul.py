@@ -18,7 +18,22 @@ class Transposed:
     matrix: jax.Array
 
 
-Kernel = jax.Array | Transposed
+@struct.dataclass
+class Adapted:
+    """A kernel [..., inputs, features] with a LoRA adapter. It stands for base + scale * a @ b."""
+
+    base: jax.Array
+    a: jax.Array
+    b: jax.Array
+    scale: float = struct.field(pytree_node=False, default=1.0)
+
+    def merged(self) -> jax.Array:
+        """The float32 matrix that it stands for."""
+        update = jnp.matmul(self.a, self.b * self.scale, precision="highest")
+        return self.base.astype(jnp.float32) + update
+
+
+Kernel = jax.Array | Transposed | Adapted
 
 
 def matmul(x: jax.Array, kernel: Kernel, dtype: Any = None) -> jax.Array:
@@ -26,6 +41,16 @@ def matmul(x: jax.Array, kernel: Kernel, dtype: Any = None) -> jax.Array:
 
     dtype: that of the result, by default also that of `x`.
     """
+    if isinstance(kernel, Adapted):  # Apart, so that no gradient has the size of the base.
+        update = matmul(matmul(x, kernel.a), kernel.b * kernel.scale, dtype)
+        return matmul(x, kernel.base, dtype) + update
+    if jax.tree.leaves(kernel)[0].dtype.itemsize < x.dtype.itemsize:
+        # The backward pass widens it again, or else a wide copy of every layer would be kept.
+        return jax.checkpoint(_product, prevent_cse=False, static_argnums=2)(x, kernel, dtype)
+    return _product(x, kernel, dtype)
+
+
+def _product(x: jax.Array, kernel: jax.Array | Transposed, dtype: Any) -> jax.Array:
     transposed = isinstance(kernel, Transposed)
     matrix = (kernel.matrix if isinstance(kernel, Transposed) else kernel).astype(x.dtype)
     chex.assert_shape(matrix, (None, x.shape[-1]) if transposed else (x.shape[-1], None))

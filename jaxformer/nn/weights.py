@@ -11,7 +11,7 @@ from flax import struct
 
 from jaxformer.config.layers import is_group
 from jaxformer.nn.axes import Axes
-from jaxformer.nn.matmul import Transposed
+from jaxformer.nn.matmul import Adapted, Transposed
 from jaxformer.nn.roles import Normal, check_role
 
 _labelling = contextvars.ContextVar("labelling", default=False)
@@ -53,13 +53,19 @@ def parameter(
     axes: Axes,
     *,
     role: str | None = None,
+    for_matmul: bool = False,
 ) -> Any:
-    """`module.param` for a float32 weight, with a logical name for each dimension and a role."""
+    """`module.param` for a float32 weight, with a logical name for each dimension and a role.
+
+    for_matmul: whether only `matmul` reads it. An adapter then stays apart, and is not added in.
+    """
     if role is not None:
         check_role(role)
     held: Any = module.get_variable("params", name)
     if isinstance(held, Transposed):
         return held
+    if isinstance(held, Adapted):
+        return held if for_matmul else held.merged()
 
     def labelled(*arguments: Any) -> _Labelled:
         return _Labelled(init(*arguments), tuple(axes), role=role, init=_in_words(init))

@@ -17,8 +17,10 @@ def preflight(run: PreparedRun, compiled: CompiledStep) -> str:
         check_fits(compiled, rows, length, kernel)
         precision = resolve(config.runtime).dtype.name
     layout = ", ".join(f"{name} {size}" for name, size in mesh.shape.items() if size > 1)
+    trained = f" ({compiled.trained_parameters:,} train)" * (compiled.tuning.frozen is not None)
     return (
-        f"{compiled.parameters:,} parameters on {mesh.size} × {mesh.devices.flat[0].device_kind}"
+        f"{compiled.parameters:,} parameters{trained} on "
+        f"{mesh.size} × {mesh.devices.flat[0].device_kind}"
         f"{f' ({layout})' if layout else ''} in {precision}. Attention: {kernel}"
         f"{f' ({reason})' if reason else ''}."
     )

@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from jaxformer.analysis.costs import flops_per_token
 from jaxformer.config import RunConfig
 from jaxformer.config.slices import Slice, slices
-from jaxformer.distributed.mesh import batch_shards, build_mesh
+from jaxformer.distributed.mesh import batch_shards, build_mesh, shard_weights
 from jaxformer.errors import InputError
 from jaxformer.models import Model
 from jaxformer.planning import compiler_output
@@ -165,7 +165,7 @@ def tpu_devices(tpu: Slice) -> Sequence[Any]:
 def replicated_weights(program: CompiledStep) -> list[dict[str, Any]]:
     """The large weights that are whole on every device, or that a mesh axis failed to cut."""
     mesh, found = program.mesh, []
-    for name, leaf in flatten_dict(program.abstract_state.params, sep="/").items():
+    for name, leaf in flatten_dict(shard_weights(program.weights, mesh), sep="/").items():
         shards = leaf.size // math.prod(leaf.sharding.shard_shape(leaf.shape))
         uncut = shards < mesh.shape["fsdp"] * mesh.shape["tensor"] or shards == 1 < mesh.size
         if uncut and leaf.size >= LARGE_WEIGHT:

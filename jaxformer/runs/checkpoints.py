@@ -91,7 +91,7 @@ class Checkpoints:
         except _Damaged as damage:
             raise RunError(
                 f"The checkpoint of step {step} in {self.folder} was written, but does not open "
-                f"({damage}). It is now in {self._set_aside(step)}. Check the disk, then run the "
+                f"({damage}). It is now in {self.set_aside(step)}. Check the disk, then run the "
                 "same command again."
             ) from None
 
@@ -124,7 +124,7 @@ class Checkpoints:
                 damaged[step] = damage
                 continue
             for bad, cause in damaged.items():
-                moved = f" It is now in {self._set_aside(bad)}." if self._keep else ""
+                moved = f" It is now in {self.set_aside(bad)}." if self._keep else ""
                 logger.warning(
                     "The checkpoint of step %d is damaged (%s).%s Using step %d.",
                     *(bad, cause, moved, step),
@@ -181,7 +181,7 @@ class Checkpoints:
             }
         return trees, info
 
-    def _set_aside(self, step: int) -> epath.Path:
+    def set_aside(self, step: int) -> epath.Path:
         """Moves a damaged step out of the folder, since Orbax would not write it a second time."""
         name = f"{self.folder.name}-{step}"
         names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
@@ -260,12 +260,13 @@ def _hosts_taking_part() -> Any:
 
 
 def checksum(tree: Any) -> int:
-    """The sum of all the arrays' 32-bit words, which is the same however they are sharded."""
+    """The sum of the arrays' words, of up to 32 bits. It is the same however they are sharded."""
     total = np.zeros(1, np.uint32)
     for leaf in jax.tree.leaves(tree):
         for shard in leaf.addressable_shards:
             if shard.replica_id == 0:
-                total += np.asarray(shard.data).ravel().view(np.uint32).sum(dtype=np.uint32)
+                words = np.asarray(shard.data).ravel().view(f"u{min(leaf.dtype.itemsize, 4)}")
+                total += words.sum(dtype=np.uint32)
     whole = all(leaf.is_fully_addressable for leaf in jax.tree.leaves(tree))
     return int(total[0] if whole else hosts.gather(total).sum(dtype=np.uint32))
 

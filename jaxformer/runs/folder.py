@@ -89,6 +89,7 @@ class RunFolder:
         self.path = files.as_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.average = self.path / "average"
+        self.frozen = self.path / "frozen"
 
     def holds_run(self) -> bool:
         """Whether the folder has been set up to the end."""

@@ -6,17 +6,26 @@ import os
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from jaxformer.config import MeshConfig, RunConfig, Settings, from_dict, to_dict
 from jaxformer.config.files import merge
 from jaxformer.config.plugins import stored_plugin_hashes
 from jaxformer.config.registry import is_known
 from jaxformer.data import Tokenizer
-from jaxformer.distributed.mesh import build_mesh, check_model_divides, distribute, sharded_params
+from jaxformer.distributed.mesh import (
+    build_mesh,
+    check_model_divides,
+    distribute,
+    shard_weights,
+    shardings,
+)
 from jaxformer.errors import InputError
-from jaxformer.models import Model, param_shapes
+from jaxformer.models import Model, param_shapes, weight_specs
+from jaxformer.models.tuning import merge_adapters
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.frozen import read_frozen
 from jaxformer.tasks import TASKS, task_name
 
 logger = logging.getLogger(__name__)
@@ -93,15 +102,13 @@ def read_model(
     home = _host_device() if on_host else jax.local_devices()[0]
     mesh = build_mesh(layout, [home] if layout == MeshConfig() else None)
     check_model_divides(model.config, mesh)
-    like = sharded_params(model, mesh)
-    if mesh.size == 1:  # Plain single-device arrays, which fit into any code of the user's.
-        device = jax.sharding.make_single_device_sharding(mesh.devices.item())
-        like = jax.tree.map(lambda leaf: leaf.update(sharding=device), like)
+    like = _placed(weight_specs(model), mesh)
 
     if is_run(source):
         folder = RunFolder(source)
         _warn_of_edits(folder, stored.config)
-        params, tokenizer = read_params(folder, like), folder.tokenizer()
+        params, tokenizer = read_joined(source, mesh), folder.tokenizer()
+        params = jax.device_put(merge_adapters(params), shardings(like))
     else:
         from jaxformer import hub
 
@@ -109,6 +116,23 @@ def read_model(
             _, variables, tokenizer, _ = hub.import_model(os.fspath(source), stored.config.runtime)
         params = variables["params"] if mesh.size == 1 else distribute(variables["params"], like)
     return dataclasses.replace(stored, tokenizer=tokenizer, params=params)
+
+
+def read_joined(run: Source, mesh: Mesh | None = None) -> Any:
+    """A run's trained and frozen weights, with its adapters still apart. By default on the host."""
+    folder, stored = RunFolder(run), read_architecture(run)
+    mesh = mesh or build_mesh(MeshConfig(), [_host_device()])
+    tuning = TASKS[stored.config.task].tuning(stored.config, stored.model)
+    trained = read_params(folder, _placed(tuning.trained, mesh))
+    return tuning.join(trained, read_frozen(folder, _placed(tuning.frozen, mesh)))
+
+
+def _placed(weights: Any, mesh: Mesh) -> Any:
+    like = shard_weights(weights, mesh)
+    if mesh.size == 1:  # Plain single-device arrays, which fit into any code of the user's.
+        device = jax.sharding.make_single_device_sharding(mesh.devices.item())
+        like = jax.tree.map(lambda leaf: leaf.update(sharding=device), like)
+    return like
 
 
 def read_params(folder: RunFolder, like: Any) -> Any:

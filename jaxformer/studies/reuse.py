@@ -18,6 +18,7 @@ from jaxformer.distributed import hosts
 from jaxformer.errors import InputError
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import chosen, identity
+from jaxformer.runs.frozen import read_frozen
 from jaxformer.studies import stored_runs
 from jaxformer.studies.expansion import Variant
 from jaxformer.studies.stored_runs import StoredRun, first_release_slug, slug
@@ -213,6 +214,11 @@ def _scores_as_it_did(run: StoredRun, variant: Variant, job: PreparedRun) -> boo
         params = stored.sound_params(result["step"], program.abstract_state.params)
         if params is None:  # They are damaged, or the plug-in now has other weights.
             return False
+        try:
+            frozen = read_frozen(run.folder, program.abstract_state.frozen)
+        except InputError:
+            return False
+        params = program.tuning.join(params, frozen)
         total, weight = job.task.total_loss(params, "valid", program.sharder)
     exact = program.on_cpu and result["hardware"]["platform"] == "cpu"
     tolerance = 1e-5 if exact and job.config.runtime.precision != "bfloat16" else 2e-3

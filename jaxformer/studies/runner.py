@@ -115,7 +115,8 @@ class Runner:
 
 def _remove_weights(folder: RunFolder) -> None:
     with hosts.together(), files.writing(folder.path):
-        for weights in (folder.checkpoints, folder.average) if hosts.is_primary() else ():
+        kept = (folder.checkpoints, folder.average, folder.frozen)
+        for weights in kept if hosts.is_primary() else ():
             if weights.exists():
                 weights.rmtree()
 

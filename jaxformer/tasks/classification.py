@@ -30,7 +30,7 @@ class Classification(Task):
     """A label that training never saw counts as a wrong answer, and is left out of the loss."""
 
     name, families, data_format = "classification", (Classifier, Encoder), LABELLED_TEXTS
-    has_labels = True
+    has_labels, own_parts = True, ("head", "pooler")
     ignored_settings = SEQ2SEQ_SETTINGS
     metrics: ClassVar = {"accuracy": True, "macro_f1": True, "loss": False}
 
@@ -61,7 +61,11 @@ class Classification(Task):
         self, weights: dict[str, Any], labels: tuple[str, ...] | None
     ) -> tuple[dict[str, Any], list[str]]:
         if "encoder" not in weights:
-            logger.info("The language model's blocks will now attend in both directions.")
+            if not self.config.model.causal:
+                logger.info(
+                    "The language model's blocks will now attend in both directions. To keep its "
+                    "mask, set model.causal=true and model.pooling=last."
+                )
             weights = weights | {"encoder": weights["decoder"]}
         wanted = param_shapes(self.model)
         weights = {name: weights[name] for name in wanted if name in weights}

@@ -12,7 +12,8 @@ import numpy as np
 from jaxformer.config import RunConfig
 from jaxformer.data import Batch, Corpus, DataFormat, prepare
 from jaxformer.errors import InputError
-from jaxformer.models import Model
+from jaxformer.models import Model, weight_specs
+from jaxformer.models.tuning import Tuning
 from jaxformer.nn.recording import SOWN
 from jaxformer.tasks.losses import Objective, Scored
 
@@ -21,7 +22,8 @@ Loss = tuple[jax.Array, jax.Array, dict[str, Any]]
 Metrics = dict[str, Any]
 
 # The settings that only one family of models reads.
-ENCODER_SETTINGS = ("model.pooling", "model.pooler", "model.pooler_activation", "model.token_types")
+POOLING_SETTINGS = ("model.pooling", "model.pooler", "model.pooler_activation")
+ENCODER_SETTINGS = (*POOLING_SETTINGS, "model.token_types", "model.causal")
 SEQ2SEQ_SETTINGS = (
     *("model.decoder_layers", "model.decoder_heads", "model.decoder_ffn_width"),
     *("model.decoder_vocab_size", "decoding"),
@@ -54,6 +56,9 @@ class Task(abc.ABC):
     has_labels: ClassVar[bool] = False
     # Whether every batch has one shape, so that runs of different seeds can step together.
     fixed_batch_shape: ClassVar[bool] = False
+
+    # The top-level parts of its model that train in full beside LoRA's adapters.
+    own_parts: ClassVar[tuple[str, ...]] = ()
 
     # The keys and sections of a config that it never reads.
     ignored_settings: ClassVar[tuple[str, ...]] = ()
@@ -89,6 +94,11 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def build_model(config: RunConfig, num_classes: int) -> Model:
         """The task's model for a config."""
+
+    @classmethod
+    def tuning(cls, config: RunConfig, model: Model) -> Tuning:
+        """Which of the model's weights train under a config."""
+        return Tuning(config, weight_specs(model), cls.own_parts)
 
     @staticmethod
     @abc.abstractmethod

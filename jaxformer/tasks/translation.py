@@ -11,6 +11,7 @@ from jaxformer.config import RunConfig
 from jaxformer.data import PAIRS
 from jaxformer.decoding import Decoder, translate_texts
 from jaxformer.models import Seq2Seq
+from jaxformer.models.tuning import merge_adapters
 from jaxformer.tasks.losses import Objective, token_loss
 from jaxformer.tasks.task import (
     ENCODER_SETTINGS,
@@ -80,7 +81,7 @@ class Translation(Task):
         if not math.isfinite(total):
             return metrics
         outputs = translate_texts(
-            Decoder(self.model, {"params": params}),
+            Decoder(self.model, {"params": merge_adapters(params)}),
             self.corpus.tokenizer,
             list(pairs.sources()),
             prefix=config.data.prefix,

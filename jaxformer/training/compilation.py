@@ -49,5 +49,6 @@ def _chores(compiled: CompiledStep, task: Task) -> Iterator[Callable[[], object]
     """What the first checkpoint, the evaluation and the figures would otherwise stop for."""
     yield lambda: importlib.import_module("orbax.checkpoint")
     if "valid" in task.corpus.splits:
-        yield lambda: task.compile_loss(compiled.abstract_state.params, "valid", compiled.sharder)
+        params = compiled.whole(compiled.abstract_state)
+        yield lambda: task.compile_loss(params, "valid", compiled.sharder)
     yield lambda: importlib.import_module("jaxformer.reports.run_figures")

@@ -15,11 +15,12 @@ from jaxformer.distributed.mesh import (
     BatchSharder,
     check_batch_divides,
     check_model_divides,
+    distribute,
     shard_like_params,
     shard_weights,
     shardings,
 )
-from jaxformer.models import Model, count_params, init_params, weight_specs
+from jaxformer.models import Model, count_params, init_params
 from jaxformer.nn.axes import RULES
 from jaxformer.nn.runtime import resolve
 from jaxformer.tasks import TASKS
@@ -33,7 +34,7 @@ class CompiledStep:
 
     step(state, batch): the one compiled step, with its state donated.
     step_together(states, batches): the same for several runs at once, under `vmap`.
-    weights: a `WeightSpec` for each parameter.
+    weights: a `WeightSpec` for each parameter. tuning: which of them train.
     abstract_state: the shape and sharding of every array in the state.
     """
 
@@ -44,14 +45,18 @@ class CompiledStep:
         check_batch_divides(config, mesh)
         self.config, self.model, self.mesh = config, model, mesh
         self.on_cpu = mesh.abstract_mesh.abstract_device.platform == "cpu"
-        self.weights = weight_specs(model)
+        self.tuning = tuning = self._task.tuning(config, model)
+        self.weights = tuning.held
         self.optimizer = build_optimizer(
-            config.optimizer, config.train.steps, self.weights, model.config
+            config.optimizer, config.train.steps, tuning.trained, model.config
         )
-        params = shard_weights(self.weights, mesh)
-        self.parameters = count_params(params)
+        params = shard_weights(tuning.trained, mesh)
+        self.parameters = count_params(shard_weights(self.weights, mesh))
+        self.trained_parameters = count_params(params)
         state = jax.eval_shape(lambda p: TrainState.create(p, self.optimizer), params)
-        self.abstract_state = shard_like_params(state, params, mesh)
+        self.abstract_state = shard_like_params(state, params, mesh).replace(
+            frozen=shard_weights(tuning.frozen, mesh)
+        )
 
         placement = shardings(self.abstract_state)
         metrics = NamedSharding(mesh, PartitionSpec())
@@ -74,6 +79,16 @@ class CompiledStep:
         """The state before the first step. `given` replaces some top-level groups of parameters."""
         return self._start(np.uint32(seed), np.float32(learning_rate), given)
 
+    def place(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """Some top-level groups of parameters, taken from the host to the mesh for `start`."""
+        like = shard_weights({name: self.weights[name] for name in weights}, self.mesh)
+        # Rounded on the host, since the devices may have no room for frozen weights in float32.
+        return distribute(jax.tree.map(lambda x, to: np.asarray(x, to.dtype), weights, like), like)
+
+    def whole(self, state: TrainState) -> Any:
+        """The parameters that the model takes: those that train, and those that are frozen."""
+        return self.tuning.join(state.params, state.frozen)
+
     def abstract_batch(self, shapes: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
         """Batch shapes with their sharding, for compiling without data."""
         sharding = NamedSharding(self.mesh, PartitionSpec(RULES["batch"]))
@@ -91,17 +106,23 @@ class CompiledStep:
         """`start`, not yet compiled."""
         # The step folds in its own number, which is never this one.
         key = jax.random.fold_in(jax.random.key(seed), np.uint32(2**32 - 1))
-        state = TrainState.create(init_params(self.model, key) | given, self.optimizer, seed)
-        return state.replace(opt_state=optax.tree.set(state.opt_state, peak_rate=rate))
+        params, frozen = self.tuning.split(init_params(self.model, key) | given, key)
+        state = TrainState.create(params, self.optimizer, seed)
+        opt_state = optax.tree.set(state.opt_state, peak_rate=rate)
+        return state.replace(opt_state=opt_state, frozen=frozen)
 
     def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
         objective = Objective.of(self.config.train)
-        loss = functools.partial(self._task.loss, self.model, objective=objective)
+
+        def loss(params: Any, batch: Any, key: jax.Array) -> Any:
+            whole = self.tuning.join(params, state.frozen)
+            return self._task.loss(self.model, whole, batch, key, objective)
+
         parts = self.micro_batches(*batch["inputs"].shape)
         # This also reaches the optimizer, and any gradient that a plug-in defines itself.
         with resolve(self.config.runtime).products():
-            state, metrics = pure_step(loss, self.optimizer, None, parts)(state, batch)
-        return state, metrics | {"tokens": self._task.count_tokens(batch)}
+            after, metrics = pure_step(loss, self.optimizer, None, parts)(state, batch)
+        return after, metrics | {"tokens": self._task.count_tokens(batch)}
 
     def _step_together(self, states: list[TrainState], batches: list[Any]) -> list[Any]:
         stacked = jax.tree.map(lambda *x: jnp.stack(x), *zip(states, batches, strict=True))

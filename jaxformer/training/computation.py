@@ -75,8 +75,9 @@ def trace_computation(task: Task) -> Computation:
 
         def everything(seed: jax.Array, rate: jax.Array, batch: Any) -> Any:
             state, metrics = compiled.step(compiled.fresh_state(seed, rate, {}), batch)
-            score = task.loss(model, state.params, batch, None, Objective())
-            return state, metrics, score, _decode(model, state.params, batch["inputs"])
+            params = compiled.whole(state)
+            score = task.loss(model, params, batch, None, Objective())
+            return state, metrics, score, _decode(model, params, batch["inputs"])
 
         traced = jax.jit(everything).trace(np.uint32(0), np.float32(0), shapes)
         program = hashlib.sha256(traced.lower().as_text().encode())

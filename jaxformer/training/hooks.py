@@ -25,7 +25,7 @@ class Hook:
         return False
 
     def measure(self, state: TrainState) -> dict[str, Any]:
-        """Metrics for the step's row of the log, under any keys."""
+        """Metrics for the step's row of the log, under any keys. `state.params` is all weights."""
         return {}
 
     def store(self, step: int, state: TrainState, meter: Meter) -> None:
@@ -93,13 +93,17 @@ class Saving(Hook):
 
 
 def restore(checkpoints: Checkpoints, like: TrainState) -> tuple[int, TrainState, RunCounters]:
-    """The step, state and counters that `Saving` wrote last. `like` has the state's shapes."""
+    """The step, state and counters that `Saving` wrote last. `like` has the state's shapes.
+
+    The state lacks the frozen weights, which no checkpoint holds.
+    """
     step, trees, info = checkpoints.restore_newest(_items(like))
-    rest = dataclasses.replace(like, params=None)
+    rest = dataclasses.replace(like, params=None, frozen=None)
     leaves = [trees["optimizer"][path] for path in by_path(rest)]
     state = jax.tree.unflatten(jax.tree.structure(rest), leaves)
     return step, dataclasses.replace(state, params=trees["params"]), RunCounters(**info)
 
 
 def _items(state: TrainState) -> dict[str, Any]:
-    return {"params": state.params, "optimizer": by_path(dataclasses.replace(state, params=None))}
+    rest = dataclasses.replace(state, params=None, frozen=None)
+    return {"params": state.params, "optimizer": by_path(rest)}

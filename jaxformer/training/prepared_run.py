@@ -145,6 +145,8 @@ def prepare_run(
     hashes["tokenizer"] = corpus.tokenizer.fingerprint
     hashes |= stored_plugin_hashes(config)
     initial = {} if parent is None else _initial_weights(parent, task)
+    if config.lora.rank or config.train.freeze:
+        corpus.notes.extend(_frozen_at_random(task, initial))
     if resumed and orphan:
         hashes["initial weights"] = resumed.manifest().hashes["initial weights"]
         config = dataclasses.replace(config, init_from=resumed.settings()["init_from"])
@@ -166,6 +168,20 @@ def _swapped_columns(parent: RunFolder, corpus: Corpus) -> list[str]:
     return [
         f"The columns are the other way round from those that {parent.path} was trained on. To "
         f"keep its direction, set data.{role}_column={names[0]}."
+    ]
+
+
+def _frozen_at_random(task: Task, initial: dict[str, Any]) -> list[str]:
+    """A warning if weights that no parent gave would never train, which may not be meant."""
+    config = task.config
+    fresh = sorted((task.tuning(config, task.model).frozen or {}).keys() - initial.keys())
+    if not fresh or not config.lora.rank:
+        return []
+    if not config.init_from:
+        return ["lora.rank is set without init_from, so the adapters sit on frozen random weights."]
+    return [
+        f"{' and '.join(fresh)} starts at random and is frozen. To train it, set "
+        f"lora.also_train=[{','.join(fresh)}]."
     ]
 
 

@@ -87,13 +87,18 @@ def finished_result(folder: RunFolder, run: PreparedRun) -> dict[str, Any] | Non
 
 
 def lost_final_weights(folder: RunFolder, result: dict[str, Any], like: Any) -> bool:
-    """Whether a finished run's last checkpoint is gone or damaged. `like` has its shapes."""
+    """Whether a finished run's weights are gone or damaged. `like` is its state's shapes."""
     if result["status"] != "finished":
         return False
     if saved_steps(folder.checkpoints)[-1:] != [result["step"]]:
         return True
     with contextlib.closing(Checkpoints(folder.checkpoints)) as stored:
-        return stored.sound_params(result["step"], like) is None
+        if stored.sound_params(result["step"], like.params) is None:
+            return True
+    if like.frozen is None:
+        return False
+    with contextlib.closing(Checkpoints(folder.frozen)) as stored:
+        return stored.sound_params(0, like.frozen) is None
 
 
 def begin(folder: RunFolder, run: PreparedRun) -> None:

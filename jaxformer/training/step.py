@@ -18,12 +18,16 @@ Step = Callable[["TrainState", Any], tuple["TrainState", dict[str, jax.Array]]]
 
 @struct.dataclass
 class TrainState:
-    """All that changes during training. A step's random key is a function of `seed` and `step`."""
+    """All that changes during training. A step's random key is a function of `seed` and `step`.
+
+    frozen: the weights of a run that do not train, which a step passes on as they are.
+    """
 
     step: jax.Array
     seed: jax.Array
     params: Any
     opt_state: Any
+    frozen: Any = None
 
     @classmethod
     def create(cls, params: Any, optimizer: optax.GradientTransformation, seed: Any = 0) -> Any:
@@ -80,9 +84,8 @@ def pure_step(
             (state.params, state.opt_state),
         )
         metrics = {"loss": loss, "weight": weight, "gradient_norm": norm, "skipped": ~finite}
-        return TrainState(state.step + 1, state.seed, params, opt_state), metrics | sown.logged(
-            extra
-        )
+        after = TrainState(state.step + 1, state.seed, params, opt_state, state.frozen)
+        return after, metrics | sown.logged(extra)
 
     return step
 

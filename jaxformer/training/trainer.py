@@ -14,11 +14,11 @@ import jax
 
 from jaxformer.config import FORMAT_VERSION
 from jaxformer.distributed import cpu, hosts
-from jaxformer.distributed.mesh import distribute
 from jaxformer.errors import RunError
 from jaxformer.runs import files, results
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.frozen import keep_frozen
 from jaxformer.runs.metrics import MetricsLog
 from jaxformer.training import resume
 from jaxformer.training.compiled_step import CompiledStep
@@ -73,15 +73,21 @@ class Trainer:
         )
         stack.callback(checkpoints.close)
         stack.callback(bar.remove)
+
+        def start() -> TrainState:
+            given = compiled.place(run.initial)
+            return compiled.start(config.seed, config.optimizer.learning_rate, given)
+
         if saved_steps(folder.checkpoints):
             step, state, counters = restore(checkpoints, like)
+            frozen = keep_frozen(folder, like.frozen, lambda: start().frozen)
             logger.info("Resuming %s from step %d.", bar.name, step)
             bar.status(step, "compiling")
         else:
             bar.status(0, "compiling")
-            given = distribute(run.initial, {name: like.params[name] for name in run.initial})
-            state = compiled.start(config.seed, config.optimizer.learning_rate, given)
-            step, counters = 0, RunCounters()
+            step, state, counters = 0, start(), RunCounters()
+            frozen = keep_frozen(folder, like.frozen, lambda: state.frozen)
+        state = dataclasses.replace(state, frozen=frozen)
 
         log = MetricsLog(folder.path, step) if hosts.is_primary() else None
         batches = Prefetcher(run.train_batches(compiled.sharder.shards), compiled.sharder, step)
@@ -113,6 +119,7 @@ class Trainer:
         if train.average_checkpoints > 1:
             like = self.compiled.abstract_state.params
             params = results.average_weights(self.folder, self.checkpoints, train, like)
+        params = self.compiled.tuning.join(params, self.state.frozen)
         splits: list[str] = [name for name in ("valid", "test") if name in task.corpus.splits]
         scores = {name: task.evaluate(params, name, self.compiled.sharder) for name in splits}
         if all(math.isfinite(score["loss"] or 0) for score in scores.values()):
@@ -127,6 +134,8 @@ class Trainer:
         self.checkpoints.verify(self.step, like)
         if self.run.config.train.average_checkpoints > 1:
             Checkpoints(self.folder.average).verify(self.step, like)
+        if (frozen := self.compiled.abstract_state.frozen) is not None:
+            Checkpoints(self.folder.frozen).verify(0, frozen)
 
     def _read_steps(self, leave: int) -> None:
         """Waits for all but the latest `leave` steps, logs them, and runs their hooks."""
@@ -142,11 +151,15 @@ class Trainer:
                 return
             due = [hook for hook in self.hooks if hook.is_due(step)]
             with meter.paused():
-                measured = {k: v for hook in due for k, v in hook.measure(self.state).items()}
+                measured = self._measure(due) if due else {}
             if measured or step % train.log_every == 0 or step == train.steps:
                 self._write_row(step, measured)
             for hook in due:
                 hook.store(step, self.state, meter)
+
+    def _measure(self, hooks: list[Hook]) -> dict[str, Any]:
+        state = dataclasses.replace(self.state, params=self.compiled.whole(self.state))
+        return {name: value for hook in hooks for name, value in hook.measure(state).items()}
 
     def _write_row(self, step: int, measured: dict[str, Any]) -> None:
         row, seconds_left = self.meter.row(step)
@@ -162,6 +175,7 @@ class Trainer:
             "status": status,
             "step": step,
             "parameters": self.compiled.parameters,
+            "trained_parameters": self.compiled.trained_parameters,
             "valid": scores.get("valid"),
             "test": scores.get("test"),
             "tokens": counters.tokens,

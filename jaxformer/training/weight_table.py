@@ -10,15 +10,22 @@ from flax.traverse_util import flatten_dict
 from jaxformer.config import OptimizerConfig
 from jaxformer.config.layers import plugins_of
 from jaxformer.models import Model, weight_specs
-from jaxformer.training.optimizers import treatments
+from jaxformer.models.tuning import Tuning
+from jaxformer.training.optimizers import Treatment, treatments
 
 logger = logging.getLogger(__name__)
 
+_FROZEN = Treatment("frozen", False, 1.0)
 
-def weight_table(model: Model, optimizer: OptimizerConfig) -> list[dict[str, Any]]:
+
+def weight_table(
+    model: Model, optimizer: OptimizerConfig, tuning: Tuning | None = None
+) -> list[dict[str, Any]]:
     """A row for each weight. `init` is None where a plug-in brings its own initialiser."""
-    specs = weight_specs(model)
-    treated = flatten_dict(treatments(optimizer, specs, model.config), sep="/")
+    own = weight_specs(model)
+    trained = tuning.trained if tuning else own
+    specs = flatten_dict(own, sep="/") | flatten_dict(trained, sep="/")
+    treated = flatten_dict(treatments(optimizer, trained, model.config), sep="/")
     return [
         {
             "path": path,
@@ -26,9 +33,9 @@ def weight_table(model: Model, optimizer: OptimizerConfig) -> list[dict[str, Any
             "role": spec.role,
             "role_declared": spec.declared,
             "init": spec.init,
-            **dataclasses.asdict(treated[path]),
+            **dataclasses.asdict(treated.get(path, _FROZEN)),
         }
-        for path, spec in flatten_dict(specs, sep="/").items()
+        for path, spec in specs.items()
     ]
 
 

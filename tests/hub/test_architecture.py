@@ -120,7 +120,7 @@ def test_labels_are_in_the_order_of_their_ids(read):
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequence"),
+        ("llama", {"architectures": ["LlamaForTokenClassification"]}, "LlamaForToken"),
         ("qwen2", {"layer_types": ["full_attention"]}, "layer_types.*each of the 32 layers"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 32}, "no sliding_window"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 32}, "layer_types.*chunked_attention"),

@@ -21,14 +21,15 @@ from jaxformer.hub.families import (
     roberta,
     t5,
 )
+from jaxformer.hub.families.causal_classifier import with_classifier
 
 # A model exports as one of these if it can, unless `model.hf_model_type` names another family.
 USUAL = {
-    module.FAMILY.model_type: module.FAMILY
+    module.FAMILY.model_type: with_classifier(module.FAMILY)
     for module in (gpt2, llama, qwen2, bert, t5, bart, marian)
 }
 FAMILIES = USUAL | {
-    family.model_type: family
+    family.model_type: with_classifier(family)
     for family in (
         mistral.FAMILY,
         mixtral.FAMILY,

@@ -1,0 +1,44 @@
+"""Which weights train: LoRA's settings, and the patterns that name parameters."""
+
+import fnmatch
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import pydantic
+
+from jaxformer.config.layers import is_group
+from jaxformer.config.schema import Count, Positive, is_set, section
+
+
+def _as_patterns(value: Any) -> Any:
+    """One pattern stands for a list of it. YAML cannot read [*_norm], so that comes as text."""
+    if not is_set(value):
+        return ()
+    if isinstance(value, str):
+        return tuple(filter(None, (part.strip(" '\"") for part in value.strip("[]").split(","))))
+    return value
+
+
+Patterns = Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_patterns)]
+
+
+def matches(pattern: str, path: Sequence[str]) -> bool:
+    """Whether a glob covers some whole parts of a path in a row. `blocks` names every group."""
+    grouped = ["blocks" if is_group(part) else part for part in path]
+    wanted = f"*/{pattern.strip('/')}/*"
+    return any(fnmatch.fnmatchcase(f"/{'/'.join(parts)}/", wanted) for parts in (path, grouped))
+
+
+@section
+class LoraConfig:
+    """Low-rank adapters. With a `rank`, they train and the model's own weights are frozen."""
+
+    rank: Count | None = None
+    alpha: Positive | None = None
+    targets: Patterns = ()
+    also_train: Patterns = ()
+
+    @property
+    def scale(self) -> float:
+        """What the product of an adapter's two matrices is multiplied by."""
+        return self.alpha / self.rank if self.alpha and self.rank else 1.0
