@@ -61,9 +61,8 @@ def test_peft_gives_the_same_logits(case, their_model, their_logits, outputs, tm
     np.testing.assert_allclose(their_logits(adapted), ours, atol=1e-4)
 
     hub.export_hf(tmp_path / "merged", model, {"params": merge_adapters(params)}, None, labels)
-    merged = type(theirs).from_pretrained(
-        tmp_path / "merged", pad_token_id=theirs.config.pad_token_id
-    )
+    padding = {"pad_token_id": 0} if model.config.causal else {}
+    merged = type(theirs).from_pretrained(tmp_path / "merged", **padding)
     np.testing.assert_allclose(their_logits(merged), ours, atol=1e-4)
 
 

@@ -75,7 +75,7 @@ def test_resuming_is_exact_even_if_the_frozen_weights_are_lost(
     with pytest.MonkeyPatch.context() as patch, pytest.raises(jf.RunError, match="at step 3"):
         patch.setattr(Trainer, "advance", advance_and_signal)
         jf.train(settings, out=folder)
-    with pytest.raises(jf.InputError, match="lora.rank: 2 there, 4 here"):
+    with pytest.raises(jf.InputError, match=r"lora\.rank: 2 there, 4 here"):
         jf.train(settings, ["lora.rank=4"], out=folder)
     jf.train(settings, out=folder)
     assert logged(folder) == logged(unbroken)
