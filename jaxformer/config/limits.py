@@ -28,7 +28,8 @@ LIMITS = {
     "train.steps optimizer.warmup_steps train.max_skipped": 2 * 10**9,
     "train.batch_size train.micro_batches": 2**20,
     "train.batch_tokens": 2**30,
-    "decoding.beam_size lora.rank": 4096,
+    "decoding.beam_size": 4096,
+    "lora.rank": 4096,
 }
 MOST_BATCH_TOKENS = LIMITS["train.batch_tokens"]
 

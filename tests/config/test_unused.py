@@ -65,7 +65,7 @@ def test_what_a_task_ignores_does_not_change_its_model(task):
         jaxpr = traced(param_shapes(model), batch)
         return jaxpr.in_avals, [(e.primitive, [v.aval for v in e.outvars]) for e in jaxpr.eqns]
 
-    others = {"pooling": "first", "pooler": True, "pooler_activation": "relu"}
+    others = {"pooling": "last", "pooler": True, "pooler_activation": "relu", "causal": True}
     keys = [key.removeprefix("model.") for key in task.ignored_settings if "model." in key]
     assert program(**{key: others.get(key, 4) for key in keys}) == program()
 

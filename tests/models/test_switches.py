@@ -63,6 +63,7 @@ FIELDS = {
     "logit_scale": ("lm", {}, 0.5),
     "dropout": ("lm", {}, 0.5),
     "attention_dropout": ("lm", {}, 0.5),
+    "causal": ("classifier", {}, True),
     "pooling": ("classifier", {}, "first"),
     "pooler": ("classifier", {}, True),
     "token_types": ("classifier", {}, 2),
