@@ -17,6 +17,7 @@ _HOMES = {
     "Classifier": "models",
     "Encoder": "models",
     "LanguageModel": "models",
+    "MaskedLM": "models",
     "Seq2Seq": "models",
     "init_cache": "models",
     "beam_search": "decoding",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from flax.traverse_util import flatten_dict
 
-from jaxformer.config import ModelConfig, to_dict
+from jaxformer.config import DataConfig, ModelConfig, to_dict
 from jaxformer.config.files import flatten
 from jaxformer.config.layers import is_group, layer_configs, layer_groups, layer_kinds
 from jaxformer.config.registry import lookup
@@ -21,6 +21,7 @@ from jaxformer.models import (
     Classifier,
     Encoder,
     LanguageModel,
+    MaskedLM,
     Model,
     Seq2Seq,
     count_params,
@@ -36,6 +37,7 @@ FAMILIES = {
     LanguageModel: "language_model",
     Classifier: "classifier",
     Encoder: "encoder",
+    MaskedLM: "masked_lm",
     Seq2Seq: "seq2seq",
 }
 COMPONENTS = ("embedding", "position", "attention", "cross_attention", "ffn", "norm", "head")
@@ -225,7 +227,7 @@ def _kinds(config: ModelConfig) -> list[dict[str, Any]]:
 def _component(path: tuple[str, ...]) -> str:
     if path[0].endswith("embedding"):
         return "embedding"
-    if path[0] in ("head", "pooler"):
+    if path[0] in ("head", "pooler", "transform"):
         return "head"
     part = path[2] if is_group(path[1]) else path[1]
     if part.endswith("_norm"):
@@ -246,6 +248,8 @@ def _forward_flops(model: Model, shapes: Any, length: int) -> tuple[float, float
         attention += declared.flops
     if stack.name == "decoder":
         weights += 2 * config.width * config.vocab_size
+    elif isinstance(model, MaskedLM):  # Only at the hidden tokens.
+        weights += 2 * config.width * (config.width + config.vocab_size) * DataConfig().mask_rate
     elif isinstance(model, Classifier):  # Once for the whole row.
         weights += 2 * config.width * (model.num_classes + config.pooler * config.width) / length
     return weights, attention

@@ -117,12 +117,14 @@ class HarnessModel(TemplateLM):
                 f"of {self.max_length}. Lower it with gen_kwargs."
             )
         decoder = self.loaded.decoder
+        options: dict[str, Any] = {_SETTINGS[name]: value for name, value in settings.items()}
+        options.setdefault("temperature", 0.0)
         outputs = decoder.generate(
             _last(list(map(self.tok_encode, prompts)), [self.max_length - new] * len(prompts)),
             max_new_tokens=new,
             seed=self._seed,
             batch_size=self.batch_size,
-            **{"temperature": 0.0} | {_SETTINGS[name]: value for name, value in settings.items()},
+            **options,
             **text.special_ids(decoder.model, self._text),
         )
         return [postprocess_generated_text(self._text.decode(ids), until, None) for ids in outputs]

@@ -8,11 +8,12 @@ from typing import Any
 from jaxformer.api.suggestions import Suggestions
 from jaxformer.config import DecodingConfig, RunConfig
 from jaxformer.data import Tokenizer
+from jaxformer.data.tokenizers.chat_encode import prompt_ids
 from jaxformer.decoding import Decoder, scoring, text
 from jaxformer.decoding.classify import class_probabilities
 from jaxformer.decoding.decoder import BATCH_SIZE
 from jaxformer.errors import InputError
-from jaxformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
+from jaxformer.models import Classifier, Encoder, LanguageModel, MaskedLM, Model, Seq2Seq
 
 # Text, or with `chat` also a conversation: [{"role": ..., "content": ...}, ...].
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -22,6 +23,7 @@ _USES = {
     LanguageModel: "a language model. Use `generate`",
     Seq2Seq: "an encoder-decoder. Use `translate` or `generate`",
     Classifier: "a classifier. Use `classify`",
+    MaskedLM: "a masked language model. Fine-tune it, with task=classification and init_from",
     Encoder: "an encoder with no head. Fine-tune it first, with task=classification and init_from",
 }
 
@@ -288,11 +290,10 @@ class LoadedModel:
         if chat:
             turns = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
             prompts = [tokenizer.apply_chat_template(messages) for messages in turns]
-        elif self.config and isinstance(self.model, Seq2Seq):
-            prompts = [self.config.data.prefix + prompt for prompt in prompts]
-        if chat:  # The template has put in every special token.
-            encoded = tokenizer.encode_batch(prompts, special=False)
+            encoded = [prompt_ids(tokenizer, messages) for messages in turns]
         else:
+            if self.config and isinstance(self.model, Seq2Seq):
+                prompts = [self.config.data.prefix + prompt for prompt in prompts]
             encoded = tokenizer.encode_inputs(prompts, close=isinstance(self.model, Seq2Seq))
         text.report_unknown(tokenizer, prompts, encoded, range(1, len(prompts) + 1))
         return encoded

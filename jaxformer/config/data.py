@@ -45,6 +45,7 @@ class DataConfig:
     lowercase: bool = False
     max_len: Count | None = None
     prefix: str = ""
+    mask_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.15
 
     encoding: str | None = None
     documents: Literal["file", "paragraph", "line"] = "file"

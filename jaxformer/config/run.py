@@ -110,7 +110,7 @@ class RuntimeConfig:
 class RunConfig:
     """Everything that defines a run."""
 
-    task: Literal["lm", "classification", "translation"] = "lm"
+    task: Literal["lm", "classification", "translation", "masked_lm"] = "lm"
     seed: Seed = 0
     init_from: str | None = None
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)

@@ -129,7 +129,8 @@ NEEDS = [
 _TRAINING = (
     "seed init_from optimizer train.steps train.label_smoothing train.average_checkpoints "
     "train.max_skipped train.log_every train.eval_every train.checkpoint_every "
-    "train.keep_checkpoints data.tokenizer data.vocab_size model.init_std model.zero_init "
+    "train.keep_checkpoints data.tokenizer data.vocab_size data.mask_rate "
+    "model.init_std model.zero_init "
     "lora train.freeze train.frozen_dtype"
 )
 _DEFAULTS = flatten(to_dict(RunConfig()))

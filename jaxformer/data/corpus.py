@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxformer.config import DataConfig
 from jaxformer.data import cache
+from jaxformer.data.conversations import Conversations
 from jaxformer.data.data_files import SPLITS, read_splits
 from jaxformer.data.datasets import recall
 from jaxformer.data.formats import DOCUMENTS, FORMAT_OF_TASK, DataFormat, Split
@@ -15,6 +16,7 @@ from jaxformer.data.readers.column_choice import Columns
 from jaxformer.data.readers.columns import USUAL_NAMES
 from jaxformer.data.splits import SplitText
 from jaxformer.data.tokenizers import tokenizer_files, vocabulary
+from jaxformer.data.tokenizers.chat_encode import with_template
 from jaxformer.data.tokenizers.tokenizer import Tokenizer
 from jaxformer.errors import InputError
 
@@ -114,6 +116,11 @@ def prepare(
             notes[name] += made[name].notes
             if name != "train" and "train" in texts:
                 notes[name] += find_overlap(texts["train"], text, config.documents == "line")
+    origins = {name: read.origins[name] for name in made}
+    for name, split in made.items():
+        if isinstance(split, Conversations):
+            origins[name] += f", in {split.template} chat template, to be scored on the answers"
+            tokenizer = with_template(tokenizer)  # The run keeps it, for `generate --chat`.
     return Corpus(
         tokenizer,
         tuple(labels) if labels and labelled else None,
@@ -121,7 +128,7 @@ def prepare(
         {name: texts[name].hash for name in made},
         _foreign_columns(data_format, config)
         + [f"{name}: {note}" for name in texts for note in notes[name]],
-        {name: read.origins[name] for name in made},
+        origins,
         read.columns,
     )
 

@@ -133,7 +133,7 @@ def _source(
     if name in named.DATA_SETS:
         source, chosen = _Source(data_set=name), chosen or split
         theirs = named.DATA_SETS[name].format
-        if theirs.roles != data_format.roles:
+        if not _serves(theirs, data_format):
             raise InputError(
                 f"{name} is a data set for task={theirs.task}, and this is "
                 f"task={data_format.task}. Change the task, or choose from: "
@@ -267,7 +267,11 @@ def _unused(data_format: DataFormat, sources: dict[str, _Source], config: DataCo
 
 
 def _names(data_format: DataFormat) -> list[str]:
-    return [name for name, s in named.DATA_SETS.items() if s.format.roles == data_format.roles]
+    return [name for name, s in named.DATA_SETS.items() if _serves(s.format, data_format)]
+
+
+def _serves(theirs: DataFormat, wanted: DataFormat) -> bool:
+    return set(wanted.roles) <= set(theirs.roles) and (wanted.borrows or theirs is wanted)
 
 
 def _not_found(data_format: DataFormat, key: str, pattern: str) -> str:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Column:
+class TokenColumn:
     """One side of every example, uncut and without the template, which is added per batch."""
 
     ids: np.ndarray
@@ -51,51 +51,16 @@ class _Column:
         return ids, np.arange(width) < lengths[:, None]
 
 
-class Examples:
-    """What labelled texts and pairs share."""
+class Bucketed:
+    """Examples of one or two columns of tokens, in batches of like length."""
 
     def __init__(
-        self,
-        text: Selection,
-        tokenizer: Tokenizer,
-        length: int,
-        prefixes: Sequence[str],
-        reader_version: int,
+        self, columns: list[TokenColumn], tokenizer: Tokenizer, length: int, notes: list[str]
     ) -> None:
-        opening, closing = tokenizer.template
-        # A decoder must learn to stop, whether or not the template ends a text.
-        ending: Any = (
-            closing if closing[-1:] == [tokenizer.eos_id] else [*closing, tokenizer.eos_id]
-        )
-        ends = [(opening, closing), (opening, ending)][: len(prefixes)]
-        # Special tokens that a text spells out are dropped, since every batch adds them.
-        dropped = ends if reader_version > 1 else [([], [])] * len(ends)
-        folder, facts = cache.entry(
-            "rows",
-            [text.hash, tokenizer.fingerprint, prefixes, dropped],
-            lambda out: _tokenise(text, tokenizer, prefixes, dropped, out),
-        )
-        started = opening[:1] == [tokenizer.start_id] and not tokenizer.forced_ids
-        if started and reader_version > 1:  # The decoder's first input is that token already.
-            ends = [ends[0], *((opening[1:], ending) for _ in ends[1:])]
-        self._columns = [
-            _Column(
-                cache.mapped(folder / f"{c}.ids", facts["dtype"]),
-                cache.mapped(folder / f"{c}.bounds", "<i8"),
-                *ends[c],
-            )
-            for c in range(len(prefixes))
-        ]
-        if length <= len(opening + self._columns[-1].closing):
-            raise InputError(
-                f"A row of {count(length, 'token')} has no room for text beside the tokenizer's "
-                "special tokens. Raise model.max_len or data.max_len."
-            )
-        self._text, self._tokenizer, self._length = text, tokenizer, length
-        self._lengths = np.stack([column.lengths for column in self._columns], axis=1)
-        self._too_long = np.flatnonzero(self._lengths.max(1) > length)
+        self._columns, self._tokenizer, self._length = columns, tokenizer, length
+        self._lengths = np.stack([column.lengths for column in columns], axis=1)
         self._kept = np.arange(len(self._lengths))
-        self.notes: list[str] = list(facts["notes"])
+        self.notes = list(notes)
 
     @property
     def examples(self) -> int:
@@ -137,10 +102,11 @@ class Examples:
         def batch(step: int, rows: Rows = None) -> Batch:
             bucket, chosen = at(step)
             examples = batches.own_rows(self._kept[chosen], size(bucket), rows)
-            return self._batch(examples, bucket.lengths)
+            return self._batch(examples, bucket.lengths, seed, int(step))
 
         shapes = [
-            batches.shapes_of(self._batch(self._kept[:0], b.lengths), size(b)) for b in buckets
+            batches.shapes_of(self._batch(self._kept[:0], b.lengths, seed, 0), size(b))
+            for b in buckets
         ]
         return TrainBatches(batch, shapes, sum(bucket.batches for bucket in buckets))
 
@@ -153,7 +119,8 @@ class Examples:
                 batch = self._batch(np.where(index < 0, -1, self._kept[index]), bucket.lengths)
                 yield batch | {"index": index.astype(np.int32)}
 
-    def _batch(self, examples: np.ndarray, lengths: tuple[int, ...]) -> Batch:
+    def _batch(self, examples: np.ndarray, lengths: tuple[int, ...], *draw: int) -> Batch:
+        """draw: in training, the seed and the step."""
         raise NotImplementedError
 
     def _cut_lengths(self) -> np.ndarray:
@@ -163,6 +130,50 @@ class Examples:
         ids, mask = self._columns[0].padded(examples, width, self._tokenizer.pad_id)
         mask[:, 0] = True  # Even a row of padding has something to attend to and to pool.
         return ids, mask
+
+
+class Examples(Bucketed):
+    """What labelled texts and pairs share."""
+
+    def __init__(
+        self,
+        text: Selection,
+        tokenizer: Tokenizer,
+        length: int,
+        prefixes: Sequence[str],
+        reader_version: int,
+    ) -> None:
+        opening, closing = tokenizer.template
+        # A decoder must learn to stop, whether or not the template ends a text.
+        ending: Any = (
+            closing if closing[-1:] == [tokenizer.eos_id] else [*closing, tokenizer.eos_id]
+        )
+        ends = [(opening, closing), (opening, ending)][: len(prefixes)]
+        # Special tokens that a text spells out are dropped, since every batch adds them.
+        dropped = ends if reader_version > 1 else [([], [])] * len(ends)
+        folder, facts = cache.entry(
+            "rows",
+            [text.hash, tokenizer.fingerprint, prefixes, dropped],
+            lambda out: _tokenise(text, tokenizer, prefixes, dropped, out),
+        )
+        started = opening[:1] == [tokenizer.start_id] and not tokenizer.forced_ids
+        if started and reader_version > 1:  # The decoder's first input is that token already.
+            ends = [ends[0], *((opening[1:], ending) for _ in ends[1:])]
+        columns = [
+            TokenColumn(
+                cache.mapped(folder / f"{c}.ids", facts["dtype"]),
+                cache.mapped(folder / f"{c}.bounds", "<i8"),
+                *ends[c],
+            )
+            for c in range(len(prefixes))
+        ]
+        if length <= len(opening + columns[-1].closing):
+            raise InputError(
+                f"A row of {count(length, 'token')} has no room for text beside the tokenizer's "
+                "special tokens. Raise model.max_len or data.max_len."
+            )
+        super().__init__(columns, tokenizer, length, facts["notes"])
+        self._text, self._too_long = text, np.flatnonzero(self._lengths.max(1) > length)
 
     def _note_too_long(self, verb: str, noun: str) -> None:
         if len(self._too_long):
@@ -206,7 +217,7 @@ class Labelled(Examples):
         """Each example's label."""
         return self._column(1)
 
-    def _batch(self, examples: np.ndarray, lengths: tuple[int, ...]) -> Batch:
+    def _batch(self, examples: np.ndarray, lengths: tuple[int, ...], *draw: int) -> Batch:
         inputs, mask = self._input(examples, lengths[0])
         real = examples >= 0
         labels, weights = self._labels[examples] * real, real.astype(np.float32)
@@ -248,7 +259,7 @@ class Pairs(Examples):
         """Each pair's target, uncut."""
         return self._column(1)
 
-    def _batch(self, examples: np.ndarray, lengths: tuple[int, ...]) -> Batch:
+    def _batch(self, examples: np.ndarray, lengths: tuple[int, ...], *draw: int) -> Batch:
         source, source_mask = self._input(examples, lengths[0])
         targets, scored = self._columns[1].padded(examples, lengths[1], self._tokenizer.pad_id)
         inputs = np.roll(targets, 1, axis=1)

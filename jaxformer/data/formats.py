@@ -1,4 +1,4 @@
-"""The three forms that a task's data can take: documents, labelled texts and pairs.
+"""The forms that a task's data can take: documents, masked texts, labelled texts and pairs.
 
 A task declares its format. Everything that differs between formats is here, so the rest of the
 package never asks which task it serves.
@@ -6,6 +6,7 @@ package never asks which task it serves.
 
 import abc
 import collections
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -14,18 +15,21 @@ import numpy as np
 
 from jaxformer.config import DataConfig
 from jaxformer.data import splits
+from jaxformer.data.conversations import Conversations
 from jaxformer.data.datasets.recall import Recall
 from jaxformer.data.documents import Documents
 from jaxformer.data.examples import Labelled, Pairs
+from jaxformer.data.masked_texts import MaskedTexts
 from jaxformer.data.readers import records, tables
 from jaxformer.data.readers.column_choice import ColumnChoice
 from jaxformer.data.splits import Selection, Span, SplitText
 from jaxformer.data.texts import Record, Texts
+from jaxformer.data.tokenizers import chat
 from jaxformer.data.tokenizers.tokenizer import Tokenizer
 from jaxformer.data.warnings import ReadWarnings, count, listing
 from jaxformer.errors import InputError
 
-Split = Documents | Labelled | Pairs | Recall
+Split = Documents | Conversations | MaskedTexts | Labelled | Pairs | Recall
 
 # Validating a translator means decoding, and a few thousand pairs settle its scores.
 MOST_VALID_PAIRS = 3000
@@ -42,6 +46,8 @@ class DataFormat(abc.ABC):
     plain_text: ClassVar[bool] = False
     # Whether a split may be two parallel files, and a source may have a prefix.
     parallel: ClassVar[bool] = False
+    # Whether it can read the text of another format's named data set.
+    borrows: ClassVar[bool] = False
 
     def read(
         self,
@@ -85,7 +91,7 @@ class DataFormat(abc.ABC):
 
 
 class DocumentFormat(DataFormat):
-    """Running text, from plain files or from one column of a table."""
+    """Running text, from plain files or from one column of a table, or else conversations."""
 
     task, roles, plain_text = "lm", ("text",), True
 
@@ -96,18 +102,30 @@ class DocumentFormat(DataFormat):
         choice: ColumnChoice,
         warnings: ReadWarnings,
     ) -> Iterator[Record]:
-        for text, opens in records.read_documents(files[0], config, choice, warnings):
-            yield 0 if opens else None, [text]
+        for text, line in records.read_documents(files[0], config, choice, warnings):
+            yield line, [text]
 
-    def whole(self, texts: Texts) -> Span:
+    def by_rows(self, texts: Texts) -> bool:
+        """Whether each record stands alone, and is not a part of one running text."""
+        return texts.conversations
+
+    def whole(self, texts: Texts) -> SplitText:
+        if self.by_rows(texts):
+            return super().whole(texts)
         return Span(texts, 0, int(texts.bounds()[-1]))
 
-    def hold_out(self, texts: Texts, fraction: float, notes: list[str]) -> tuple[Span, Span]:
+    def hold_out(
+        self, texts: Texts, fraction: float, notes: list[str]
+    ) -> tuple[SplitText, SplitText]:
+        if self.by_rows(texts):
+            return splits.hold_out_rows(texts, fraction, "two rows")
         return splits.hold_out_tail(texts, fraction)
 
     def tokenizer_texts(self, train: SplitText, config: DataConfig) -> Iterator[str]:
-        assert isinstance(train, Span)
-        return (text for text, _ in train.pieces())
+        texts = (text for text, _ in train.pieces())
+        if train.texts.conversations:
+            return (chat.render(chat.PLAIN, json.loads(text), {}, False) for text in texts)
+        return texts
 
     def tokenise(
         self,
@@ -117,8 +135,9 @@ class DocumentFormat(DataFormat):
         length: int,
         config: DataConfig,
         labels: Sequence[str],
-    ) -> Documents:
-        assert isinstance(text, Span)
+    ) -> Split:
+        if isinstance(text, Selection):
+            return Conversations(text, tokenizer, length)
         split = Documents(text, tokenizer, length, config.reader_version)
         if name == "train" and split.tokens <= length:
             raise InputError(
@@ -131,6 +150,31 @@ class DocumentFormat(DataFormat):
                 "data.valid_fraction."
             )
         return split
+
+
+class MaskedTextFormat(DocumentFormat):
+    """Documents, of which some tokens are hidden."""
+
+    task, borrows = "masked_lm", True
+
+    def by_rows(self, texts: Texts) -> bool:
+        return texts.columns is not None  # A table may be sorted, so its end is no fair sample.
+
+    def tokenise(
+        self,
+        name: str,
+        text: SplitText,
+        tokenizer: Tokenizer,
+        length: int,
+        config: DataConfig,
+        labels: Sequence[str],
+    ) -> MaskedTexts:
+        if text.texts.conversations:
+            raise InputError(
+                f"{text.texts.files[0]} holds prompts and answers, which are for task=lm. To read "
+                "them as plain text, list their columns in data.text_column."
+            )
+        return MaskedTexts(text, tokenizer, length, config.mask_rate)
 
 
 class LabelledTextFormat(DataFormat):
@@ -233,5 +277,8 @@ class PairFormat(DataFormat):
 
 
 DOCUMENTS, LABELLED_TEXTS, PAIRS = DocumentFormat(), LabelledTextFormat(), PairFormat()
+MASKED_TEXTS = MaskedTextFormat()
 # For callers that have a config and must not import JAX, as the tasks do.
-FORMAT_OF_TASK: dict[str, DataFormat] = {f.task: f for f in (DOCUMENTS, LABELLED_TEXTS, PAIRS)}
+FORMAT_OF_TASK: dict[str, DataFormat] = {
+    f.task: f for f in (DOCUMENTS, MASKED_TEXTS, LABELLED_TEXTS, PAIRS)
+}

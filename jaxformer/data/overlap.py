@@ -19,8 +19,9 @@ def find_overlap(train: SplitText, held_out: SplitText, by_line: bool) -> list[s
     def build(_: object) -> list[str]:
         if isinstance(train, Selection) and isinstance(held_out, Selection):
             return _rows(train, held_out)
-        assert isinstance(train, Span) and isinstance(held_out, Span)
-        return _lines(train, held_out, 1 if by_line else _LONG_LINE)
+        if isinstance(train, Span) and isinstance(held_out, Span):
+            return _lines(train, held_out, 1 if by_line else _LONG_LINE)
+        return []
 
     if train.hash == held_out.hash:
         return ["this is the training split itself, so the overlap is complete."]

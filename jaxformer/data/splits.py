@@ -57,6 +57,10 @@ class Selection:
         """Texts or sources (0); labels or targets (1)."""
         return self.texts.rows(column, self.indices)
 
+    def pieces(self) -> Iterator[tuple[str, bool]]:
+        """Each text, as a document that ends there."""
+        return ((text, True) for text in self.column(0))
+
     def places(self, rows: list[int] | np.ndarray) -> str:
         """Where the first few of these rows came from."""
         return self.texts.places(self.indices[rows])

@@ -47,6 +47,7 @@ class Texts:
     notes: list[str]
     columns: Columns | None  # Those that later files follow.
     column_summary: str
+    conversations: bool = False  # Whether each record is a JSON list of messages.
 
     def bounds(self, column: int = 0) -> np.ndarray:
         """[records + 1]: the byte at which each record starts, and the size of the file."""
@@ -105,7 +106,19 @@ def read_texts(
         if (size := sum(size for size, _ in stamps)) > LARGE:
             logger.info("Reading %s of %d MB", count(len(paths), "file"), size >> 20)
         warnings, choice = ReadWarnings(), ColumnChoice(roles, config, columns)
-        facts = _write(folder, len(roles), (read(g, config, choice, warnings) for g in groups))
+        kinds: dict[bool, Path] = {}
+
+        def records(group: tuple[Path, ...]) -> Iterator[Record]:
+            for record in read(group, config, choice, warnings):
+                kinds.setdefault(bool(choice.conversation), group[0])
+                yield record
+
+        facts = _write(folder, len(roles), map(records, groups))
+        if len(kinds) > 1:
+            raise InputError(
+                f"{kinds[True]} holds prompts and answers, but {kinds[False]} holds plain text, "
+                "and one split cannot mix them. Leave one kind out, or set data.text_column."
+            )
         if stamps != _stamps(paths):
             raise InputError(f"{paths[0]} changed while it was read. Run again when it is whole.")
         name = listing(paths, len(paths))
@@ -124,6 +137,7 @@ def read_texts(
             "notes": warnings.sentences() + choice.notes() + idle,
             "columns": choice.first,
             "column_summary": choice.summary(),
+            "conversations": True in kinds,
         }
 
     folder, facts = cache.entry(

@@ -10,8 +10,8 @@ from jaxformer.data.hub_files import resolve
 from jaxformer.errors import InputError
 from jaxformer.hub.checkpoint import INDEX, Checkpoint, Source, read_json
 from jaxformer.hub.families import FAMILIES, USUAL
-from jaxformer.hub.family import Family, Json, unsupported
-from jaxformer.models import Classifier, Model
+from jaxformer.hub.family import Family, Json, read_masked_head, unsupported
+from jaxformer.models import Classifier, MaskedLM, Model
 
 Labels = list[str] | None
 
@@ -36,8 +36,11 @@ _MAY_BE_ZERO = (
 _CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
 
 
-def read_architecture(source: Source) -> tuple[Model, Labels]:
-    """The model of a hub name, folder or config.json, and its classes' names if it has any."""
+def read_architecture(source: Source, *, masked: bool = False) -> tuple[Model, Labels]:
+    """The model of a hub name, folder or config.json, and its classes' names if it has any.
+
+    masked: whether a checkpoint that has a masked language model's head is read with it.
+    """
     path = Path(source).expanduser()
     if path.suffix == ".json" and not path.exists():
         raise InputError(f"There is no file {source}. Check the path.")
@@ -48,7 +51,7 @@ def read_architecture(source: Source) -> tuple[Model, Labels]:
         # The tensors' names, if at hand, settle what config.json leaves open: is there a pooler?
         with contextlib.suppress(InputError, FileNotFoundError):
             stored = Checkpoint(path.parent, family.prefix)
-    return build(family, settings, source, stored)
+    return build(family, settings, source, stored, masked=masked)
 
 
 def find_config(source: Source) -> Path:
@@ -86,12 +89,15 @@ def build(
     source: Source,
     stored: Container[str] | None = None,
     runtime: RuntimeConfig | None = None,
+    masked: bool = False,
 ) -> tuple[Model, Labels]:
     """The model that `settings` describe. `stored` holds the names of its tensors, if known."""
     try:
         name = _architecture(family, settings, stored)
         kind = family.architectures[name]
         fields = family.read(complete(family, settings) | {"architectures": [name]}, stored)
+        if masked and name in family.masked_lms:
+            kind, fields = MaskedLM, fields | read_masked_head(settings)
         if family.model_type not in USUAL:
             fields["hf_model_type"] = family.model_type
         config = from_dict(ModelConfig, fields)

@@ -8,7 +8,7 @@ from jaxformer.hub.families import experts, rope
 from jaxformer.hub.family import score_scale
 from jaxformer.hub.layout import groups
 from jaxformer.hub.rewrites import can_rewrite
-from jaxformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
+from jaxformer.models import Classifier, Encoder, LanguageModel, MaskedLM, Model, Seq2Seq
 
 # Fields that never change a trained model's outputs, or only under a switch that is compared.
 _NO_EFFECT = (
@@ -31,15 +31,15 @@ _OF_POSITION = {
     "relative_max_distance": "relative",
 }
 _OF_CLASS: dict[str, Any] = {
-    "causal": Classifier | Encoder,
+    "causal": Classifier | Encoder | MaskedLM,
     "pooling": Classifier | Encoder,
     "pooler": Classifier | Encoder,
     "pooler_activation": Classifier | Encoder,
-    "token_types": Classifier | Encoder,
-    "head_bias": LanguageModel | Seq2Seq | Classifier,
-    "logit_scale": LanguageModel | Seq2Seq | Classifier,
-    "logit_softcap": LanguageModel | Seq2Seq | Classifier,
-    "tie_embeddings": LanguageModel | Seq2Seq,
+    "token_types": Classifier | Encoder | MaskedLM,
+    "head_bias": LanguageModel | Seq2Seq | Classifier | MaskedLM,
+    "logit_scale": LanguageModel | Seq2Seq | Classifier | MaskedLM,
+    "logit_softcap": LanguageModel | Seq2Seq | Classifier | MaskedLM,
+    "tie_embeddings": LanguageModel | Seq2Seq | MaskedLM,
     "decoder_layers": Seq2Seq,
     "decoder_heads": Seq2Seq,
     "decoder_ffn_width": Seq2Seq,
@@ -70,7 +70,7 @@ def differences(model: Model, target: Model) -> dict[str, Difference]:
     stacked = [[group.layers for group in groups(each).values()] for each in (model, target)]
     if stacked[0] != stacked[1] and all(change.rewritable for change in found.values()):
         key = "layer_pattern" if model.config.layer_pattern else "first_layers"
-        found[key] = Difference(*(to_dict(each.config)[key] for each in (model, target)), False)
+        found[key] = Difference(to_dict(model.config)[key], to_dict(target.config)[key], False)
     return found
 
 

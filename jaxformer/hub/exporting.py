@@ -25,7 +25,15 @@ from jaxformer.hub.families import FAMILIES, USUAL
 from jaxformer.hub.family import Family, Json
 from jaxformer.hub.layout import flatten, full_table, leaves
 from jaxformer.hub.rewrites import Params, rewrite
-from jaxformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq, param_shapes
+from jaxformer.models import (
+    Classifier,
+    Encoder,
+    LanguageModel,
+    MaskedLM,
+    Model,
+    Seq2Seq,
+    param_shapes,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +121,7 @@ def choose_family(model: Model, tokenizer: Tokenizer | None, labels: Sequence[st
     own = model.config.hf_model_type
     if own is not None and own not in FAMILIES:
         raise InputError(f"model.hf_model_type is {own!r}. Use one of {', '.join(FAMILIES)}.")
-    families = [each for each in FAMILIES.values() if type(model) in each.architectures.values()]
+    families = [each for each in FAMILIES.values() if each.exported_as(type(model))]
     if not families:
         raise InputError(
             f"Only jaxformer's own model classes can be exported, not {type(model).__name__}."
@@ -153,16 +161,20 @@ def _fit(family: Family, model: Model, labels: Sequence[str] | None, ids: Json) 
     config = model.config
     if not family.any_heads and any(config.width % c.heads for c in (config, config.for_decoder())):
         config = config.replace(heads=1, kv_heads=None, decoder_heads=None)
-    name = next(name for name, kind in family.architectures.items() if kind is type(model))
+    name, masked = family.exported_as(type(model)), isinstance(model, MaskedLM)
     settings = {"architectures": [name], "model_type": family.model_type, **family.write(config)}
     if isinstance(model, Classifier):
         names = [f"LABEL_{i}" for i in range(model.num_classes)] if labels is None else labels
         settings["id2label"] = {str(i): str(label) for i, label in enumerate(names)}
         settings["label2id"] = {str(label): i for i, label in enumerate(names)}
+    if masked:
+        settings["tie_word_embeddings"] = config.tie_embeddings
     settings = family.with_ids(settings, ids)
     # No setting says whether an encoder has a pooler: only its tensors do.
     pooler = ["pooler.dense.weight"] if config.pooler else []
-    target, _ = build(family, settings, family.title, pooler if type(model) is Encoder else None)
+    stored = pooler if type(model) is Encoder else None
+    target, _ = build(family, settings, family.title, stored, masked=masked)
+    family.more_rows(target, settings)  # It may refuse what the config alone does not show.
     changes = differences(model, target)
     obstacles = [key for key, change in changes.items() if not change.rewritable]
     # These follow from another switch unless they were set, and then that one is the cause.

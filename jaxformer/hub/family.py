@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError
-from jaxformer.models import Model
+from jaxformer.models import MaskedLM, Model
 
 Json = dict[str, Any]
 
@@ -66,6 +66,7 @@ class Family:
 
     architectures: the transformers classes that we read, each with our class for it. The first
         for each of our classes is the one exported.
+    masked_lms: those of them that are read as a `MaskedLM` on request. The first is exported.
     defaults: transformers' value for each key that a config.json may omit.
     aliases: other spellings of those keys.
     fixed: the keys that change the maths, each with the only value that we implement.
@@ -86,6 +87,7 @@ class Family:
     model_type: str
     title: str
     architectures: Mapping[str, type]
+    masked_lms: tuple[str, ...] = ()
     defaults: Json
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     fixed: Json = dataclasses.field(default_factory=dict)
@@ -99,6 +101,11 @@ class Family:
     unused: str | Callable[[Json], str] = ""
     ported: tuple[str, ...] = ()
     any_heads: bool = False
+
+    def exported_as(self, kind: type) -> str | None:
+        """The transformers class for one of ours, if the family has one."""
+        names = [name for name, ours in self.architectures.items() if ours is kind]
+        return next(iter(self.masked_lms if kind is MaskedLM else names), None)
 
 
 def unsupported(key: str, value: Any, supported: str) -> InputError:
@@ -120,6 +127,11 @@ def write_activation(config: ModelConfig, known: Mapping[str, str] = PLAIN) -> s
     """transformers' name for the config's activation, or for another if it has none."""
     fallback = "silu" if known is GATED else "gelu"
     return next((theirs for theirs, ours in known.items() if ours == config.ffn), fallback)
+
+
+def read_masked_head(settings: Json) -> Json:
+    """The fields of `ModelConfig` that a masked language model's head decides."""
+    return {"pooler": False, "tie_embeddings": bool(settings.get("tie_word_embeddings", True))}
 
 
 def score_scale(config: ModelConfig) -> float:

@@ -20,7 +20,7 @@ from jaxformer.hub.architecture import Labels, build, complete, find_config, fin
 from jaxformer.hub.checkpoint import Checkpoint, Source, fetch_weights, read_json
 from jaxformer.hub.family import Family, Json, Table, as_link
 from jaxformer.hub.layout import Leaf, full_table, leaves, sinusoids
-from jaxformer.models import LanguageModel, Model, Seq2Seq
+from jaxformer.models import LanguageModel, MaskedLM, Model, Seq2Seq
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "source.spm")
 
 
 def import_model(
-    source: Source, runtime: RuntimeConfig | None = None
+    source: Source, runtime: RuntimeConfig | None = None, *, masked: bool = False
 ) -> tuple[Model, Any, Tokenizer | None, Labels]:
     """The model, float32 variables, tokenizer and class names in a folder or hub repository."""
-    model, labels, settings, checkpoint, table, spare = _examine(source, runtime)
+    model, labels, settings, checkpoint, table, spare = _examine(source, runtime, masked)
     family = find_family(settings, source)
     if model.config.position == "sinusoidal":
         spare += _stored_sinusoids(model.config, checkpoint)
@@ -54,15 +54,15 @@ def import_model(
     return model, {"params": traverse_util.unflatten_dict(params, sep="/")}, tokenizer, labels
 
 
-def stored_architecture(source: Source) -> tuple[Model, Labels]:
+def stored_architecture(source: Source, *, masked: bool = False) -> tuple[Model, Labels]:
     """The model that `import_model` gives. It fetches the weights, which settle what config.json
     leaves open: a pooler, a bias on the head, and whether the head is really tied.
     """
-    return _examine(source, None)[:2]
+    return _examine(source, None, masked)[:2]
 
 
 def _examine(
-    source: Source, runtime: RuntimeConfig | None
+    source: Source, runtime: RuntimeConfig | None, masked: bool
 ) -> tuple[Model, Labels, Json, Checkpoint, Table, list[str]]:
     """The model, its labels, config.json, the tensors, their table, and the names of copies."""
     path = find_config(source)
@@ -76,12 +76,12 @@ def _examine(
     build(family, settings, source)  # An unsupported option is refused before the download.
     fetch_weights(source, path.parent)
     checkpoint = Checkpoint(path.parent, family.prefix)
-    model, labels = build(family, settings, source, checkpoint, runtime)
+    model, labels = build(family, settings, source, checkpoint, runtime, masked)
 
     settings = complete(family, settings)
     table = full_table(family, model, settings)
     spare: list[str] = []
-    if isinstance(model, LanguageModel | Seq2Seq):
+    if isinstance(model, LanguageModel | MaskedLM | Seq2Seq):
         config, table, spare = _token_tables(family, model.config, table, checkpoint)
         model = model.clone(config=config)
     return model, labels, settings, checkpoint, table, spare

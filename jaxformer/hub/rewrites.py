@@ -55,6 +55,8 @@ def rewrite(params: Params, model: Model, target: Model) -> Params:
     )
     if "head/kernel" in params:
         _scale(params, gain, "head/kernel")
+    elif "transform/norm/scale" in params:
+        _scale(params, gain, "transform/norm/scale", "transform/norm/bias")
     elif new.has_final_norm:
         _scale(params, gain, "decoder/final_norm/scale", "decoder/final_norm/bias")
         if new.centered_gains and gain != 1 and isinstance(model, LanguageModel):

@@ -85,7 +85,7 @@ def export_stablehlo(
     """
     folder = check_empty(folder)
     if not isinstance(model, LanguageModel | Seq2Seq | Classifier):
-        raise InputError("An encoder with no head has no task to export. Use --format hf.")
+        raise InputError("Only a model that generates or classifies exports so. Use --format hf.")
     if tokenizer is None:
         raise InputError("This model has no tokenizer to export. Put tokenizer.json in its folder.")
     # Nothing may depend on the platform that happens to do the exporting.

@@ -2,6 +2,7 @@
 
 from jaxformer.models.classifier import Classifier, Encoder
 from jaxformer.models.language_model import LanguageModel
+from jaxformer.models.masked_lm import MaskedLM
 from jaxformer.models.seq2seq import Seq2Seq
 from jaxformer.models.state import (
     Model,
@@ -17,6 +18,7 @@ __all__ = [
     "Classifier",
     "Encoder",
     "LanguageModel",
+    "MaskedLM",
     "Model",
     "Seq2Seq",
     "count_params",

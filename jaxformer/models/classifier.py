@@ -18,8 +18,8 @@ from jaxformer.nn.roles import initializer
 from jaxformer.nn.runtime import at_runtime_precision
 
 
-class _Bidirectional(nn.Module):
-    """What an encoder and a classifier share. Each declares its own fields."""
+class Bidirectional(nn.Module):
+    """What the encoder-only models share. Each declares its own fields."""
 
     def setup(self) -> None:
         config = self.config
@@ -65,7 +65,7 @@ class _Bidirectional(nn.Module):
         return activation(self.pooler(pooled)) if self.config.pooler else pooled
 
 
-class Encoder(_Bidirectional):
+class Encoder(Bidirectional):
     """A bidirectional encoder with no head, such as a pretrained BERT."""
 
     config: ModelConfig
@@ -84,7 +84,7 @@ class Encoder(_Bidirectional):
         return hidden
 
 
-class Classifier(_Bidirectional):
+class Classifier(Bidirectional):
     """An encoder pooled over the text, with a logit for each class. `config.causal` masks it."""
 
     config: ModelConfig

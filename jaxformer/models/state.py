@@ -12,6 +12,7 @@ from jaxformer.config.registry import lookup
 from jaxformer.errors import InputError
 from jaxformer.models.classifier import Classifier, Encoder
 from jaxformer.models.language_model import LanguageModel
+from jaxformer.models.masked_lm import MaskedLM
 from jaxformer.models.seq2seq import Seq2Seq
 from jaxformer.nn import Block, Cache
 from jaxformer.nn.block import feed_forward_class
@@ -19,7 +20,7 @@ from jaxformer.nn.cache import LayerState
 from jaxformer.nn.runtime import resolve
 from jaxformer.nn.weights import specs_of
 
-Model = LanguageModel | Classifier | Encoder | Seq2Seq
+Model = LanguageModel | Classifier | Encoder | MaskedLM | Seq2Seq
 
 
 def init_params(model: Model, key: jax.Array) -> Any:

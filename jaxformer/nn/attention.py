@@ -108,7 +108,7 @@ class _Attention(nn.Module):
         """The first result of `attend`, with all that goes in and comes out open to a trace."""
         given = {"queries": query, "keys": key, "values": value}
         seen = {name: edited(self, name, array) for name, array in given.items()}
-        mixed, weights = self.attend(*seen.values(), *others)
+        mixed, weights = self.attend(seen["queries"], seen["keys"], seen["values"], *others)
         chex.assert_shape(mixed, (*query.shape[:3], value.shape[3]))
         if weights is not None:
             chex.assert_shape(weights, (*query.shape[:3], key.shape[2]))

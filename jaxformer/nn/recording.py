@@ -129,7 +129,7 @@ def only_wanted(stack: Path, recorded: dict[str, Any]) -> dict[str, Any]:
     if recorder is None or (patterns := recorder.keep) is None:
         return recorded
 
-    def prune(path: Path, value: Any) -> Any:
+    def prune(path: Any, value: Any) -> Any:
         layers = range(recorder.stacks[stack].layers)
         names = (activation_name((*stack, str(layer), *path)) for layer in layers)
         wanted = any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)

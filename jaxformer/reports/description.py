@@ -15,6 +15,7 @@ _WORDS = {
     "language_model": "decoder only",
     "classifier": "encoder with a classifier",
     "encoder": "encoder only",
+    "masked_lm": "encoder with a masked-token head",
     "seq2seq": "encoder-decoder",
     "yarn": "YaRN",
     "alibi": "ALiBi",
@@ -176,7 +177,7 @@ def _extras(model: Description) -> str:
 
 def _component(model: Description, key: str) -> str:
     count = model["parameters_by_component"].get(key, 0)
-    tied = model["tie_embeddings"] and model["family"] in ("language_model", "seq2seq")
+    tied = model["tie_embeddings"] and model["family"] in ("language_model", "masked_lm", "seq2seq")
     if key == "head" and tied:
         return f"{count:,} (tied)"
     return f"{count:,} ({count / model['parameters']:.1%})" if count else "0"

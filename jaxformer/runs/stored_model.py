@@ -21,7 +21,7 @@ from jaxformer.distributed.mesh import (
     shardings,
 )
 from jaxformer.errors import InputError
-from jaxformer.models import Model, param_shapes, weight_specs
+from jaxformer.models import MaskedLM, Model, param_shapes, weight_specs
 from jaxformer.models.tuning import merge_adapters
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder
@@ -57,11 +57,12 @@ def is_run(source: Source) -> bool:
 
 
 def read_architecture(
-    source: Source, changes: Settings | None = None, exact: bool = False
+    source: Source, changes: Settings | None = None, exact: bool = False, task: str | None = None
 ) -> StoredModel:
     """What `source` is, with dotted `changes` applied, and without reading its weights.
 
     `exact` fetches a hub model's files, whose tensors settle what its config.json leaves open.
+    `task` is what it is wanted for, by default that in `changes`. It may decide which head is read.
     """
     if is_run(source):
         folder = RunFolder(source)
@@ -76,7 +77,9 @@ def read_architecture(
         from jaxformer import hub
 
         read = hub.stored_architecture if exact else hub.read_architecture
-        model, labels = read(os.fspath(source))
+        wanted = TASKS.get(str(task or (changes or {}).get("task")))
+        masked = wanted is not None and MaskedLM in wanted.families
+        model, labels = read(os.fspath(source), masked=masked)
         settings = {"task": task_name(model), "model": to_dict(model.config)}
     config = from_dict(RunConfig, merge(settings, changes or {}))
     if config.task != settings["task"]:
@@ -88,16 +91,16 @@ def read_architecture(
 
 
 def read_model(
-    source: Source, changes: Settings | None = None, on_host: bool = False
+    source: Source, changes: Settings | None = None, on_host: bool = False, task: str | None = None
 ) -> StoredModel:
     """`source` with its weights: on one device, or spread as `mesh.*` in `changes` says.
 
     `on_host` keeps them off the accelerators, since they may be too large for any one of those.
     """
-    stored = read_architecture(source, changes, exact=True)
+    stored = read_architecture(source, changes, exact=True, task=task)
     model, layout = stored.model, stored.config.mesh
     if changes:
-        unchanged = read_architecture(source, exact=True).model
+        unchanged = read_architecture(source, exact=True, task=stored.config.task).model
         check_same_shapes(param_shapes(unchanged), param_shapes(model), source)
     home = _host_device() if on_host else jax.local_devices()[0]
     mesh = build_mesh(layout, [home] if layout == MeshConfig() else None)
@@ -113,7 +116,9 @@ def read_model(
         from jaxformer import hub
 
         with jax.default_device(home if mesh.size == 1 else _host_device()):
-            _, variables, tokenizer, _ = hub.import_model(os.fspath(source), stored.config.runtime)
+            _, variables, tokenizer, _ = hub.import_model(
+                os.fspath(source), stored.config.runtime, masked=isinstance(model, MaskedLM)
+            )
         params = variables["params"] if mesh.size == 1 else distribute(variables["params"], like)
     return dataclasses.replace(stored, tokenizer=tokenizer, params=params)
 

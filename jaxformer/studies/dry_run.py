@@ -35,7 +35,7 @@ def dry_run(name: str, study: Study, out: str | os.PathLike[str]) -> dict[str, A
     sizes, base = expand_study(study, root)
     stored.check_same_study(root, stored.base_identity(base))
     plans = make_plans(name, study, sizes, choose_metric(study.config, sizes))
-    rows, seconds = [], 0.0
+    rows, seconds = list[dict[str, Any]](), 0.0
     for size, plan in zip(sizes, with_paths(plans, sizes, root, Shard(), True), strict=True):
         runs = StudyRuns(root, plan)
         left, wanted = runs.left(), runs.wanted()

@@ -85,7 +85,9 @@ def choose_metric(study: StudyConfig, sizes: list[Size]) -> str:
 
     def differing(fact: Any) -> str | None:
         other = next((v for v in variants if fact(v.job) != fact(first)), None)
-        return other and repr(other.name) + (f" at the size {other.size!r}" if other.size else "")
+        if other is None:
+            return None
+        return repr(other.name) + (f" at the size {other.size!r}" if other.size else "")
 
     if name := differing(lambda job: job.hashes.get(f"{study.split} data")):
         raise InputError(

@@ -31,7 +31,7 @@ class Classification(Task):
 
     name, families, data_format = "classification", (Classifier, Encoder), LABELLED_TEXTS
     has_labels, own_parts = True, ("head", "pooler")
-    ignored_settings = SEQ2SEQ_SETTINGS
+    ignored_settings = (*SEQ2SEQ_SETTINGS, "data.mask_rate")
     metrics: ClassVar = {"accuracy": True, "macro_f1": True, "loss": False}
 
     @staticmethod

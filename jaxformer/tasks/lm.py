@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxformer.config import RunConfig
 from jaxformer.data import DOCUMENTS, Corpus
+from jaxformer.data.conversations import Conversations
 from jaxformer.data.datasets.recall import Recall
 from jaxformer.models import LanguageModel
 from jaxformer.tasks.losses import Objective, token_loss
@@ -34,7 +35,7 @@ class LanguageModelling(Task):
 
     name, families, data_format = "lm", (LanguageModel,), DOCUMENTS
     fixed_batch_shape = True
-    ignored_settings = (*ENCODER_SETTINGS, *SEQ2SEQ_SETTINGS)
+    ignored_settings = (*ENCODER_SETTINGS, *SEQ2SEQ_SETTINGS, "data.mask_rate")
     metrics: ClassVar = {"bits_per_character": False, "bits_per_byte": False, "loss": False}
     per_token_metrics, text_metrics = ("loss",), ("bits_per_character", "bits_per_byte")
 
@@ -56,6 +57,10 @@ class LanguageModelling(Task):
     @staticmethod
     def attention_mask(arrays: Collection[str]) -> dict[str, bool]:
         return {"causal": True, "segments": "segment_ids" in arrays}
+
+    @staticmethod
+    def count_tokens(batch: Any) -> jax.Array:
+        return batch.get("real", batch["weights"]).sum()  # A prompt costs as much as an answer.
 
     @staticmethod
     def export_defaults(config: RunConfig) -> dict[str, Any]:
@@ -88,6 +93,8 @@ class LanguageModelling(Task):
         if self._has_answers:
             pairs = self._text(split).pairs
             return {"any value of the row": {"accuracy": 1 / pairs, "loss": math.log(pairs)}}
+        if any(isinstance(self._text(name), Conversations) for name in ("train", split)):
+            return {}
         train, held_out = (self._text(name).ids for name in ("train", split))
         if max(len(train), len(held_out)) > _BIGRAM_TOKENS:
             return {}

@@ -35,7 +35,7 @@ class Translation(Task):
     """Scored by sacreBLEU on decoded text, against the references as they stand in the file."""
 
     name, families, data_format = "translation", (Seq2Seq,), PAIRS
-    ignored_settings = ENCODER_SETTINGS
+    ignored_settings = (*ENCODER_SETTINGS, "data.mask_rate")
     metrics: ClassVar = {"bleu": True, "chrf": True, "loss": False}
     per_token_metrics, text_metrics = ("loss",), ("bleu", "chrf")
 

@@ -82,7 +82,9 @@ def inherit(settings: Settings, parent: RunConfig | None = None) -> Settings:
     """The settings, over the model of `init_from` and the way that it reads text."""
     if not is_set(settings.get("init_from")):
         return settings
-    parent = parent or read_architecture(str(settings["init_from"])).config
+    parent = (
+        parent or read_architecture(str(settings["init_from"]), task=settings.get("task")).config
+    )
     data: Settings = {"lowercase": parent.data.lowercase}
     if settings.get("task") == parent.task:
         data["prefix"] = parent.data.prefix
@@ -112,7 +114,8 @@ def prepare_run(
             and resumed.settings()["init_from"] == place
             and not as_path(place).exists()
         )
-        parent = read_model(resumed.path if resumed and orphan else str(source), on_host=True)
+        origin = resumed.path if resumed and orphan else str(source)
+        parent = read_model(origin, on_host=True, task=settings.get("task"))
         settings = inherit(settings, parent.config)
     config = _absolute_paths(from_dict(RunConfig, settings))
     if config.data.train is None:

@@ -79,10 +79,10 @@ def test_every_preset_is_valid():
     for name in presets():
         assert load_config(name).train.steps
     for name in presets("studies"):
-        study = read_study(name)
-        base, variants = study.base, study.variants
-        configs = {from_dict(RunConfig, merge(base, changes)) for changes in variants.values()}
-        assert len(configs) == len(variants), name
+        for study in read_study(name).by_size().values():
+            base, variants = study.base, study.variants
+            configs = {from_dict(RunConfig, merge(base, changes)) for changes in variants.values()}
+            assert len(configs) == len(variants), name
 
 
 def test_an_nvidia_card_that_jax_cannot_use_gets_a_warning(monkeypatch, caplog):

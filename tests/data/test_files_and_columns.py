@@ -125,22 +125,6 @@ def test_a_list_of_paths_keeps_their_brackets():
 # Columns
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("a.jsonl", records({"answer": "Four.", "question": "2+2?"}), ["2+2?\nFour."]),
-        ("a.csv", "prompt;completion\nSay hi;Hi\n", ["Say hi\nHi"]),
-        (
-            "a.jsonl",
-            records(*({"instruction": "Add", "input": i, "output": "3"} for i in ("1 2", ""))),
-            ["Add\n1 2\n3", "Add\n3"],
-        ),
-    ],
-)
-def test_a_language_model_learns_the_answers_too(name, content, expected, write):
-    assert documents(write(name, content)) == (expected, "")
-
-
 def test_a_column_that_is_left_out_is_named_and_can_be_added(write):
     path = write("a.csv", "id,title,text\n1,Cats,They purr.\n")
     found, notes = documents(path)
@@ -272,7 +256,7 @@ def test_compressed_standard_input_is_not_taken_for_an_encoding():
         (LABELLED_TEXTS, "a.jsonl", records({"text": "a", "Text": "b", "label": 1}), "2 columns"),
         (PAIRS, "a.tmx", "<tu>a, b</tu>\n" * 5, "not read"),
         (DOCUMENTS, "a.arrow", "ARROW1", "Export it as Parquet"),
-        (DOCUMENTS, "a.jsonl", records({"messages": [{}], "source": "web"}), "conversations"),
+        (DOCUMENTS, "a.jsonl", records({"messages": [{}], "source": "web"}), "a message belongs"),
         (DOCUMENTS, "a.jsonl", '{"text": ' + "[" * 100_000 + "\n", "nested too deeply"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",

@@ -8,16 +8,11 @@ from pathlib import Path
 from jaxformer.config import DataConfig
 from jaxformer.data.readers import columns
 from jaxformer.data.readers.columns import plain
+from jaxformer.data.readers.messages import conversation_columns
 from jaxformer.data.warnings import listing
-from jaxformer.errors import InputError
 
 # Each role's columns: their names, or their positions counted from 1 where there is no header.
 Columns = dict[str, list[str | int]]
-
-# A language model reads these as one document, in this order, if a table has both kinds.
-_PROMPTS = ("system", "instruction", "context", "prompt", "problem", "question", "query", "input")
-_ANSWERS = ("solution", "answer", "response", "completion", "output")
-_CONVERSATIONS = ("messages", "conversation", "conversations")
 
 
 class ColumnChoice:
@@ -25,6 +20,7 @@ class ColumnChoice:
 
     Attributes:
         first: Those of the first file, which may belong to an earlier split.
+        conversation: The present file's columns, if together they make up a conversation.
         read: Each different choice that was made, in words.
         unread: The columns that hold something and were not chosen.
     """
@@ -32,6 +28,7 @@ class ColumnChoice:
     def __init__(self, roles: Sequence[str], config: DataConfig, first: Columns | None) -> None:
         self.first, self._config, self._imposed = first, config, first is not None
         self._given = {role: _as_list(getattr(config, f"{role}_column")) for role in roles}
+        self.conversation: list[str] = []
         self.read: dict[str, None] = {}
         self.unread: dict[str, None] = {}
         self._differing: dict[str, list[str]] = {}
@@ -49,8 +46,6 @@ class ColumnChoice:
         """The positions of each role's columns, given the header, if any, and the first rows."""
         known = self._known(names or ())
         wanted = {role: found[0] if found else None for role, found in known.items()}
-        if not delimited and self._config.reader_version > 1:
-            _refuse_conversations(names or (), wanted, file)
         chosen = [[at] for at in columns.choose(names, rows, wanted, file, delimited)]
         for positions, (role, found) in zip(chosen, known.items(), strict=True):
             for column in found[1:]:
@@ -66,6 +61,9 @@ class ColumnChoice:
         picked = {role: list(map(name, at)) for role, at in zip(known, chosen, strict=True)}
         self.read[_describe(picked)] = None
         self._compare(picked, file)
+        text = [plain(str(name)) for name in picked.get("text", ())]
+        unasked = self._given == {"text": []} and self._config.reader_version > 1
+        self.conversation = text if unasked and conversation_columns(text) == text else []
         return chosen
 
     def note_parallel(self, source: Path, target: Path) -> None:
@@ -109,8 +107,7 @@ class ColumnChoice:
             if known.get(role) == [] and wanted <= keys - taken:
                 known[role] = earlier
         if known == {"text": []} and "text" not in keys and self._config.reader_version > 1:
-            prompts, answers = ([n for n in kind if n in keys] for kind in (_PROMPTS, _ANSWERS))
-            known["text"] = [*prompts, *answers] if prompts and answers else []
+            known["text"] = [*conversation_columns(list(keys))]
         return known
 
     def _compare(self, picked: Columns, file: Path) -> None:
@@ -126,17 +123,6 @@ def _as_list(setting: int | str | tuple[int | str, ...] | None) -> list[str | in
     if isinstance(setting, tuple):  # An override gives every item of a list as text.
         return [int(c) if str(c).isdecimal() and int(c) else c for c in setting]
     return [] if setting is None else [setting]
-
-
-def _refuse_conversations(names: Sequence[str], wanted: columns.Wanted, file: Path) -> None:
-    """Some short column, such as the name of a source, would be taken for the text instead."""
-    talk = [name for name in names if name in _CONVERSATIONS]
-    if talk and wanted == {"text": None} and not columns.by_name(names, wanted):
-        raise InputError(
-            f"{file} holds conversations in {talk[0]!r}, which are not read. Write each as one "
-            "string in a field called `text`, for example with the tokenizer's chat template. To "
-            "read a field that holds one string, set data.text_column."
-        )
 
 
 def _show(column: str | int) -> str:

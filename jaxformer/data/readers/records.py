@@ -19,12 +19,13 @@ _BREAKS = {"line": re.compile(r"\n(?:[ \t]*\n)*"), "paragraph": re.compile(r"\n(
 
 def read_documents(
     path: Path, config: DataConfig, choice: ColumnChoice, warnings: ReadWarnings
-) -> Iterator[tuple[str, bool]]:
-    """Pieces of text of bounded size, each with whether it opens a new document."""
+) -> Iterator[tuple[str, int | None]]:
+    """Pieces of text of bounded size. One that opens a document has its line, or 0 if unknown."""
     if suffix(path, config) in TABLES or config.text_column is not None:
-        for _, (text,) in tables.read_table(path, config, choice, warnings):
-            yield text, True
+        for line, (text,) in tables.read_table(path, config, choice, warnings):
+            yield text, line
         return
+    choice.conversation = []
     warnings.settings_used.add("documents")
     with open_binary(path, config) as stream:
         held, opens = "", True
@@ -43,7 +44,8 @@ def read_documents(
             for index, part in enumerate(parts):
                 opens = opens or index > 0
                 if part:
-                    yield part.lstrip("\n") if opens and config.documents != "file" else part, opens
+                    trimmed = part.lstrip("\n") if opens and config.documents != "file" else part
+                    yield trimmed, 0 if opens else None
                     opens = False
     if opens:
         warnings.empty_files.append(path.name)

@@ -16,6 +16,7 @@ from jaxformer.data.readers.column_choice import ColumnChoice
 from jaxformer.data.readers.delimited import Row
 from jaxformer.data.readers.file_types import RECORDS, open_binary, suffix
 from jaxformer.data.readers.lines import read_lines
+from jaxformer.data.readers.messages import as_conversation
 from jaxformer.data.warnings import ReadWarnings
 from jaxformer.errors import InputError
 
@@ -55,7 +56,8 @@ def read_table(
             if all(cells):
                 yield line, cells
             else:
-                warnings.skip(f"with no {roles[cells.index('')]}", path.name, line)
+                lacking = "prompt and answer" if choice.conversation else roles[cells.index("")]
+                warnings.skip(f"with no {lacking}", path.name, line)
 
 
 def read_records(path: Path, config: DataConfig) -> Records:
@@ -72,6 +74,11 @@ def read_records(path: Path, config: DataConfig) -> Records:
 
 def _joined(cells: Iterable[str]) -> str:
     return "\n".join(filter(None, cells))
+
+
+def _conversation(choice: ColumnChoice, cells: Iterable[Any], path: Path, line: int) -> str:
+    named = dict(zip(choice.conversation, cells, strict=True))
+    return as_conversation(named, f"{path}, line {line}")
 
 
 def _first(items: Iterator[T]) -> list[T]:
@@ -128,6 +135,9 @@ def _from_delimited(
         elif any(cells[width:]):
             reason = f"with more than {width} cells; quote any text that holds {delimiter!r}"
             warnings.skip(reason, path.name, line)
+        elif choice.conversation:
+            parts = ("".join(cells[i : i + 1]) for i in chosen[0])
+            yield line, [_conversation(choice, parts, path, line)]
         else:
             yield line, [_joined(cells[i] for i in group if i < len(cells)) for group in chosen]
 
@@ -213,7 +223,12 @@ def _from_records(
         if not fields.keys() <= seen and len(seen) < _MOST_FIELDS:
             choice.unread |= {repr(key): None for key in fields if key not in seen}
             seen.update(fields)
-        cells = [_joined(cell(fields, key, line) for key in group) for group in chosen]
+        if choice.conversation:
+            lists = {key: value for key, value in fields.items() if isinstance(value, list)}
+            parts = (lists[key] if key in lists else cell(fields, key, line) for key in chosen[0])
+            cells = [_conversation(choice, parts, path, line)]
+        else:
+            cells = [_joined(cell(fields, key, line) for key in group) for group in chosen]
         if any(map(_SURROGATE.search, cells)):
             warnings.skip("with half of a Unicode surrogate pair", path.name, line)
         else:

@@ -30,8 +30,9 @@ def own_kind(tokenizer: Tokenizer) -> str | None:
         return [model, *(pipeline[key] for key in ("normalizer", "pre_tokenizer", "added_tokens"))]
 
     theirs, lowercase = design(tokenizer.backend), tokenizer.backend.normalizer is not None
+    task = "lm" if tokenizer.mask_id is None else "masked_lm"
     for kind in vocabulary.KINDS:
-        if theirs == design(vocabulary.build(kind, ["ab"], "lm", 260, lowercase)):
+        if theirs == design(vocabulary.build(kind, ["ab"], task, 260 + (task != "lm"), lowercase)):
             return kind
     return None
 

@@ -94,7 +94,8 @@ class Tokenizer:
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "split_special_tokens": self.backend.encode_special_tokens,
-            **self._token_names(),
+            **self.token_names(),
+            **({"mask_token": self.pieces([self.mask_id])[0]} if self.mask_id else {}),
             **({"chat_template": self.chat_template} if self.chat_template else {}),
             tokenizer_files.IDS_KEY: self._ids(),
         }
@@ -156,10 +157,28 @@ class Tokenizer:
         """
         if self.pad_id < rows:
             return self
-        ids = self._ids()
-        ids["pad_id"] = self.eos_id if self.eos_id is not None and self.eos_id < rows else 0
-        ids["start_id"] = self.start_id if self.start_id < rows else None
-        return Tokenizer(self.backend, **ids, chat_template=self.chat_template)
+        pad = self.eos_id if self.eos_id is not None and self.eos_id < rows else 0
+        return self.replace(pad_id=pad, start_id=self.start_id if self.start_id < rows else None)
+
+    def replace(self, **changes: Any) -> "Tokenizer":
+        """A copy with other special ids or another `chat_template`."""
+        settings: dict[str, Any] = self._ids() | {"chat_template": self.chat_template}
+        return Tokenizer(self.backend, **settings | changes)
+
+    @functools.cached_property
+    def mask_id(self) -> int | None:
+        """The token that stands for a hidden one in masked language modelling, if there is one."""
+        found = map(self.backend.token_to_id, ("[MASK]", vocabulary.MASK))
+        return next((i for i in found if i is not None), None)
+
+    @property
+    def special_ids(self) -> list[int]:
+        """The ids that stand for no text."""
+        return sorted(self._special)
+
+    def ends_a_turn(self, id: int) -> bool:
+        """Whether a chat template could end a message with this token."""
+        return id in self._special or id in self.stop_ids
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """The ids of `text`; with `special`, inside the tokenizer's template."""
@@ -198,7 +217,7 @@ class Tokenizer:
 
         if not self.chat_template:
             raise InputError("This tokenizer has no chat template. Give a plain prompt.")
-        return chat.render(self.chat_template, messages, self._token_names())
+        return chat.render(self.chat_template, messages, self.token_names(), reply=True)
 
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self.vocab_size}, fingerprint={self.fingerprint[:12]!r})"
@@ -213,7 +232,8 @@ class Tokenizer:
         single = ("pad_id", "bos_id", "eos_id", "unk_id", "start_id")
         return {n: getattr(self, n) for n in (*single, "stop_ids", "forced_ids", "banned_ids")}
 
-    def _token_names(self) -> dict[str, str]:
+    def token_names(self) -> dict[str, str]:
+        """The special tokens as a chat template names them, such as {"eos_token": "</s>"}."""
         ids = {role: getattr(self, f"{role}_id") for role in tokenizer_files.USUAL_NAMES}
         return {
             f"{role}_token": str(self.backend.id_to_token(i))

@@ -10,8 +10,13 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from jaxformer.errors import InputError, suggest
 
 KINDS = ("char", "byte", "bpe")
-PAD, BOS, EOS, UNK = "<pad>", "<s>", "</s>", "<unk>"
-TEMPLATES = {"lm": "$A", "translation": f"$A {EOS}", "classification": f"{BOS} $A"}
+PAD, BOS, EOS, UNK, MASK = "<pad>", "<s>", "</s>", "<unk>", "<mask>"
+TEMPLATES = {
+    "lm": "$A",
+    "translation": f"$A {EOS}",
+    "classification": f"{BOS} $A",
+    "masked_lm": f"{BOS} $A",
+}
 # Merges are learnt from at most this much text, which bounds the trainer's memory.
 SAMPLE_BYTES = 16 << 20
 _PIECE = 4096
@@ -32,12 +37,13 @@ def code_points(text: str) -> np.ndarray:
 def build(
     kind: str, texts: Iterable[str], task: str, vocab_size: int, lowercase: bool
 ) -> tokenizers.Tokenizer:
-    """A pipeline whose first ids are <pad>, <s>, </s> and, for characters only, <unk>."""
+    """A pipeline whose first ids are <pad>, <s>, </s> and, where needed, <unk> and <mask>."""
     if kind not in KINDS:
         raise InputError(f"{kind!r} is not a kind of tokenizer. {suggest(kind, KINDS)}")
     if task not in TEMPLATES:
         raise InputError(f"{task!r} is not a task. {suggest(task, TEMPLATES)}")
     specials = [PAD, BOS, EOS, UNK] if kind == "char" else [PAD, BOS, EOS]
+    specials += [MASK] * (task == "masked_lm")
     symbols = _characters(texts, lowercase) if kind == "char" else byte_symbols()
     vocab = {token: i for i, token in enumerate(specials + symbols)}
     backend = tokenizers.Tokenizer(models.BPE(vocab, [], unk_token=UNK if UNK in vocab else None))

@@ -1,10 +1,18 @@
-"""BERT: a post-norm encoder with token types, alone or under a sequence classifier."""
+"""BERT: a post-norm encoder with token types, alone or under a head."""
 
 from collections.abc import Container
 
 from jaxformer.config import ModelConfig
-from jaxformer.hub.family import Family, Json, Table, blocks, read_activation, write_activation
-from jaxformer.models import Classifier, Encoder
+from jaxformer.hub.family import (
+    Family,
+    Json,
+    Link,
+    Table,
+    blocks,
+    read_activation,
+    write_activation,
+)
+from jaxformer.models import Classifier, Encoder, MaskedLM, Model
 
 
 def classifies(settings: Json) -> bool:
@@ -73,6 +81,24 @@ def table(config: ModelConfig, root: str = "bert") -> Table:
     }
 
 
+def masked_head(model: Model, head: str, dense: str, norm: str) -> Table:
+    """The rows of a masked language model's head. Untied, its last layer has a bias of its own."""
+    if not isinstance(model, MaskedLM):
+        return {}
+    own = Link(f"{head}.decoder.bias", whole=True)
+    shared = Link(f"{head}.bias", whole=True, otherwise=own)
+    return {
+        "transform/dense": f"{head}.{dense}",
+        "transform/norm": f"{head}.{norm}",
+        "head": f"{head}.decoder",
+        "head/bias": shared if model.config.tie_embeddings else own,
+    }
+
+
+def more_rows(model: Model, settings: Json) -> Table:
+    return masked_head(model, "cls.predictions", "transform.dense", "transform.LayerNorm")
+
+
 FAMILY = Family(
     model_type="bert",
     title="BERT",
@@ -83,6 +109,7 @@ FAMILY = Family(
         "BertForNextSentencePrediction": Encoder,
         "BertForSequenceClassification": Classifier,
     },
+    masked_lms=("BertForMaskedLM", "BertForPreTraining"),
     defaults={
         "vocab_size": 30522,
         "max_position_embeddings": 512,
@@ -105,6 +132,7 @@ FAMILY = Family(
     read=read,
     write=write,
     table=table,
+    more_rows=more_rows,
     prefix="bert.",
-    unused=r"cls\.(predictions|seq_relationship)\..*|embeddings\.(position|token_type)_ids",
+    unused=r"(cls\.(predictions|seq_relationship)|pooler)\..*|embeddings\.(position|token_type)_ids",
 )

@@ -15,7 +15,7 @@ def read(settings: Json, stored: Container[str] | None) -> Json:
             "num_key_value_heads", settings["num_key_value_heads"], "num_attention_heads"
         )
     head_dim = settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"]
-    fields = llama.read_shared(settings) | {
+    fields: Json = llama.read_shared(settings) | {
         "attention": "latent",
         "kv_heads": None,
         "head_dim": head_dim,

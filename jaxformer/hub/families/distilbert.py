@@ -5,7 +5,7 @@ from collections.abc import Container
 from jaxformer.config import ModelConfig
 from jaxformer.hub.families import bert
 from jaxformer.hub.family import Family, Json, Table, blocks, read_activation, write_activation
-from jaxformer.models import Classifier, Encoder
+from jaxformer.models import Classifier, Encoder, MaskedLM, Model
 
 
 def read(settings: Json, stored: Container[str] | None) -> Json:
@@ -66,6 +66,11 @@ def table(config: ModelConfig) -> Table:
     }
 
 
+def more_rows(model: Model, settings: Json) -> Table:
+    rows = {"transform/dense": "vocab_transform", "transform/norm": "vocab_layer_norm"}
+    return rows | {"head": "vocab_projector"} if isinstance(model, MaskedLM) else {}
+
+
 FAMILY = Family(
     model_type="distilbert",
     title="DistilBERT",
@@ -74,6 +79,7 @@ FAMILY = Family(
         "DistilBertForMaskedLM": Encoder,
         "DistilBertForSequenceClassification": Classifier,
     },
+    masked_lms=("DistilBertForMaskedLM",),
     defaults={
         "vocab_size": 30522,
         "max_position_embeddings": 512,
@@ -94,6 +100,7 @@ FAMILY = Family(
     read=read,
     write=write,
     table=table,
+    more_rows=more_rows,
     prefix="distilbert.",
     unused=r"vocab_(transform|layer_norm|projector)\..*|embeddings\.position_ids",
 )

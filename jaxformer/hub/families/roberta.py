@@ -5,8 +5,8 @@ from collections.abc import Container
 
 from jaxformer.config import ModelConfig
 from jaxformer.hub.families import bert
-from jaxformer.hub.family import Json, Link, Table
-from jaxformer.models import Classifier, Encoder, Model
+from jaxformer.hub.family import Json, Link, Table, unsupported
+from jaxformer.models import Classifier, Encoder, MaskedLM, Model
 
 _PAD_ID = 1
 
@@ -36,7 +36,10 @@ def more_rows(model: Model, settings: Json) -> Table:
     positions = Link("roberta.embeddings.position_embeddings", offset=_first_position(settings))
     # The classifier's first layer does the work of BERT's pooler.
     head = {"pooler": "classifier.dense", "head": "classifier.out_proj"}
-    return {"encoder/position": positions, **(head if isinstance(model, Classifier) else {})}
+    if isinstance(model, MaskedLM) and model.config.ffn != "gelu":  # Its head always uses that.
+        raise unsupported("hidden_act", settings["hidden_act"], "gelu, with the masked head")
+    masked = bert.masked_head(model, "lm_head", "dense", "layer_norm")
+    return {"encoder/position": positions, **(head if isinstance(model, Classifier) else masked)}
 
 
 def _architectures(name: str) -> dict[str, type]:
@@ -52,6 +55,7 @@ FAMILY = dataclasses.replace(
     model_type="roberta",
     title="RoBERTa",
     architectures=_architectures("Roberta"),
+    masked_lms=("RobertaForMaskedLM",),
     defaults=bert.FAMILY.defaults | {"vocab_size": 50265, "pad_token_id": _PAD_ID},
     read=read,
     table=table,
@@ -66,5 +70,6 @@ XLM_FAMILY = dataclasses.replace(
     model_type="xlm-roberta",
     title="XLM-RoBERTa",
     architectures=_architectures("XLMRoberta"),
+    masked_lms=("XLMRobertaForMaskedLM",),
     defaults=FAMILY.defaults | {"vocab_size": 30522},
 )

@@ -1,0 +1,167 @@
+"""A language model's split of conversations: packed into rows, and scored on the answers."""
+
+import bisect
+import functools
+import json
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxformer.data import cache
+from jaxformer.data.batches import Batch, Rows, TrainBatches, epoch_random, own_rows, shapes_of
+from jaxformer.data.splits import Selection
+from jaxformer.data.tokenizers.chat_encode import encode_conversation, with_template
+from jaxformer.data.tokenizers.tokenizer import Tokenizer
+from jaxformer.data.warnings import count
+from jaxformer.errors import InputError
+
+
+class Conversations:
+    """Batches hold `inputs`, `targets`, `weights`, `segment_ids` and `real` [rows, length].
+
+    Attributes:
+        ids, scored: Every token in order, and whether it belongs to an answer.
+        examples: How many conversations there are. rows: How many rows they fill.
+        targets: How many tokens are scored.
+        characters, bytes: The size of the answers. An end token counts as one.
+    """
+
+    def __init__(self, text: Selection, tokenizer: Tokenizer, length: int) -> None:
+        plain, tokenizer = not tokenizer.chat_template, with_template(tokenizer)
+        key = [text.hash, tokenizer.fingerprint, tokenizer.chat_template]
+        folder, facts = cache.entry("chat", key, lambda out: _tokenise(text, tokenizer, out))
+        self.ids = cache.mapped(folder / "ids", "<i4")
+        self.scored = cache.mapped(folder / "scored", bool)
+        bounds = cache.mapped(folder / "bounds", "<i8")
+        self._length, self._pad = length, tokenizer.pad_id
+        self._pieces = _pieces(bounds, self.scored, length)
+        self._rows = pack(self._pieces[:, 1], length)
+        self.examples, self.rows, self.tokens = len(bounds) - 1, len(self._rows), len(self.ids)
+        self.targets = int(self.scored.sum())
+        self.characters: int = facts["characters"]
+        self.bytes: int = facts["bytes"]
+        self.template = "the plain" if plain else "the tokenizer's"
+        self.notes: list[str] = facts["notes"]
+        sizes = np.diff(bounds) - 1
+        if len(long := np.flatnonzero(sizes > length)):
+            self.notes.append(
+                f"split {count(len(long), 'conversation')} longer than {length} tokens over "
+                f"several rows, so some answers do not see all of their prompt "
+                f"({text.places(long)}). The longest has {sizes.max():,}; raise data.max_len to "
+                "keep them whole."
+            )
+
+    def largest_id(self) -> int:
+        """The largest token id in any batch, apart from padding."""
+        return int(self.ids.max(initial=0))
+
+    def summary(self) -> dict[str, int]:
+        """The split's sizes."""
+        sizes = {name: getattr(self, name) for name in ("examples", "rows", "tokens")}
+        return sizes | {"answer_tokens": self.targets}
+
+    def train_batches(
+        self, *, batch_size: int, seed: int, batch_tokens: int | None = None, multiple: int = 1
+    ) -> TrainBatches:
+        """The packed rows, in a new order each epoch."""
+
+        @functools.lru_cache(maxsize=2)
+        def order(epoch: int) -> np.ndarray:
+            return epoch_random(seed, epoch).permutation(self.rows)
+
+        def batch(step: int, rows: Rows = None) -> Batch:
+            places = own_rows(int(step) * batch_size + np.arange(batch_size), batch_size, rows)
+            return self._batch([order(at // self.rows)[at % self.rows] for at in places.tolist()])
+
+        return TrainBatches(batch, [shapes_of(self._batch([]), batch_size)], self.rows / batch_size)
+
+    def eval_batches(self, batch_size: int, rows: Rows = None) -> Iterator[Batch]:
+        """Every row once, in batches of one shape."""
+        for first in range(0, self.rows, batch_size):
+            chosen = np.arange(first, min(first + batch_size, self.rows))
+            yield self._batch(own_rows(chosen, batch_size, rows).tolist())
+
+    def _batch(self, rows: list[int]) -> Batch:
+        """Row -1 is all padding."""
+        places = np.zeros((len(rows), self._length), np.int64)
+        segments = np.zeros(places.shape, np.int32)
+        for i, row in enumerate(rows):
+            at = 0
+            for number, piece in enumerate(self._rows[row] if row >= 0 else (), 1):
+                start, size = self._pieces[piece]
+                places[i, at : at + size] = start + np.arange(size)
+                segments[i, at : at + size], at = number, at + size
+        real, pad = segments > 0, np.int32(self._pad)
+        return {
+            "inputs": np.where(real, self.ids[places], pad),
+            "targets": np.where(real, self.ids[places + 1], pad),
+            "weights": (real & self.scored[places + 1]).astype(np.float32),
+            "segment_ids": segments,
+            "real": real,
+        }
+
+
+def pack(sizes: np.ndarray, length: int) -> list[list[int]]:
+    """Which of `sizes` share each row: largest first, each into the fullest row that has room."""
+    rows: list[list[int]] = []
+    by_room: dict[int, list[list[int]]] = {}
+    rooms: list[int] = []
+    for index in np.argsort(-sizes, kind="stable").tolist():
+        size = int(sizes[index])
+        at = bisect.bisect_left(rooms, size)
+        if at == len(rooms):
+            rows.append(row := [])
+            room = length
+        else:
+            row = by_room[room := rooms[at]].pop()
+            if not by_room[room]:
+                del by_room[room], rooms[at]
+        row.append(index)
+        if room - size not in by_room:
+            bisect.insort(rooms, room - size)
+        by_room.setdefault(room - size, []).append(row)
+    return rows
+
+
+def _pieces(bounds: np.ndarray, scored: np.ndarray, length: int) -> np.ndarray:
+    """[pieces, 2]: the first input and the number of inputs of what goes into a row whole.
+
+    A long conversation is cut from its end, so that its last answer sees all that can fit.
+    """
+    found = []
+    for first, last in zip(bounds[:-1].tolist(), (bounds[1:] - 1).tolist(), strict=True):
+        for stop in range(last, first, -length):
+            start = max(first, stop - length)
+            if scored[start + 1 : stop + 1].any():
+                found.append((start, stop - start))
+    return np.array(found, np.int64)
+
+
+def _tokenise(text: Selection, tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
+    written = characters = octets = unknown = 0
+    with (
+        (folder / "ids").open("wb") as ids,
+        (folder / "scored").open("wb") as scored,
+        (folder / "bounds").open("wb") as bounds,
+    ):
+        bounds.write(struct.pack("<q", written))
+        for row, messages in enumerate(text.column(0)):
+            try:
+                encoded = encode_conversation(tokenizer, json.loads(messages))
+                if not encoded.scored[1:].any():
+                    raise InputError("The tokenizer's chat template leaves its answers out.")
+            except InputError as error:
+                raise InputError(f"The conversation at {text.places([row])}: {error}") from None
+            encoded.scored[0] = False  # Nothing predicts a first token.
+            ids.write(encoded.ids.astype("<i4").data)
+            written += scored.write(encoded.scored.data)
+            bounds.write(struct.pack("<q", written))
+            characters += sum(map(len, encoded.answers))
+            octets += sum(len(answer.encode()) for answer in encoded.answers)
+            if tokenizer.unk_id not in (None, tokenizer.eos_id):
+                unknown += int(np.count_nonzero(encoded.ids == tokenizer.unk_id))
+    notes = [f"{count(unknown, 'unknown piece')} became the unknown token."] if unknown else []
+    return {"characters": max(characters, 1), "bytes": max(octets, 1), "notes": notes}

@@ -1,0 +1,105 @@
+"""A masked language model's split: texts in which some tokens are hidden, to be filled in."""
+
+import math
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxformer.data import cache
+from jaxformer.data.batches import Batch
+from jaxformer.data.examples import Bucketed, TokenColumn
+from jaxformer.data.splits import SplitText
+from jaxformer.data.tokenizers.bulk_encode import BulkEncoder
+from jaxformer.data.tokenizers.tokenizer import Tokenizer, without_ends
+from jaxformer.errors import InputError
+
+# Evaluation always hides this share, so that runs with any `data.mask_rate` can be compared.
+USUAL_RATE = 0.15
+
+
+def most_masked(length: int, rate: float) -> int:
+    """How many tokens of a row can be hidden."""
+    return math.ceil(length * rate)
+
+
+class MaskedTexts(Bucketed):
+    """Batches hold `inputs` and `mask` [rows, length], and for the hidden tokens of each row their
+    `places`, `targets` and `weights` [rows, hidden]. A long text fills several rows.
+    """
+
+    def __init__(self, text: SplitText, tokenizer: Tokenizer, length: int, rate: float) -> None:
+        if tokenizer.mask_id is None:
+            raise InputError(
+                "This tokenizer has no [MASK] or <mask> token, which task=masked_lm needs. Use "
+                "one that has, such as BERT's, or train one with data.tokenizer=bpe."
+            )
+        opening, closing = tokenizer.template
+        if (room := length - len(opening + closing)) < 1:
+            raise InputError(
+                f"Rows of {length} have no room for text beside the tokenizer's special tokens. "
+                "Raise model.max_len or data.max_len."
+            )
+        key = [text.hash, tokenizer.fingerprint, room]
+        folder, facts = cache.entry(
+            "masked", key, lambda out: _tokenise(text, tokenizer, room, out)
+        )
+        ids = cache.mapped(folder / "ids", facts["dtype"])
+        if not len(ids):
+            raise InputError(
+                f"{text.texts.files[0]} has too little text for every split. Add some."
+            )
+        column = TokenColumn(ids, cache.mapped(folder / "bounds", "<i8"), opening, closing)
+        super().__init__([column], tokenizer, length, facts["notes"])
+        self._rate = rate
+        self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
+
+    def largest_id(self) -> int:
+        return max(super().largest_id(), self._tokenizer.mask_id or 0, int(self._ordinary[-1]))
+
+    def _batch(self, examples: np.ndarray, lengths: tuple[int, ...], *draw: int) -> Batch:
+        inputs, mask = self._input(examples, lengths[0])
+        column, rate = self._columns[0], self._rate if draw else USUAL_RATE
+        places = np.zeros((len(examples), most_masked(lengths[0], rate)), np.int32)
+        weights, clean = np.zeros(places.shape, np.float32), inputs.copy()
+        for row in np.flatnonzero(examples >= 0):
+            # Drawn for each example, so that neither the hosts nor the batch size bear on it.
+            random = np.random.RandomState([examples[row], *draw])
+            size = int(column.bounds[examples[row] + 1] - column.bounds[examples[row]])
+            hidden = max(1, int(size * rate + random.random_sample()))
+            at = len(column.opening) + random.choice(size, hidden, replace=False)
+            places[row, :hidden], weights[row, :hidden] = at, 1
+            # BERT's recipe: 80% become the mask token, 10% a random one, and 10% stay.
+            lots = random.random_sample(hidden)
+            others = np.where(lots < 0.9, random.choice(self._ordinary, hidden), clean[row, at])
+            inputs[row, at] = np.where(lots < 0.8, self._tokenizer.mask_id or 0, others)
+        targets = np.take_along_axis(clean, places, axis=1)
+        return {
+            "inputs": inputs,
+            "mask": mask,
+            "places": places,
+            "targets": targets,
+            "weights": weights,
+        }
+
+
+def _tokenise(text: SplitText, tokenizer: Tokenizer, room: int, folder: Path) -> dict[str, Any]:
+    encoder = BulkEncoder(tokenizer)
+    opening, closing = tokenizer.template
+
+    def row_ends(out: Any) -> Iterator[int]:
+        written, start, opens = 0, 0, True
+        for ids, ends in encoder.documents(text.pieces()):
+            ids, opens = without_ends(ids, opening * opens, closing * ends), ends
+            written += out.write(ids.data) // ids.itemsize
+            while written - start > (0 if ends else room):
+                yield (start := min(start + room, written))
+        if written > start:
+            yield written
+
+    with (folder / "ids").open("wb") as out, (folder / "bounds").open("wb") as bounds:
+        bounds.write(struct.pack("<q", 0))
+        bounds.writelines(struct.pack("<q", end) for end in row_ends(out))
+    return {"dtype": encoder.dtype.str, "notes": encoder.notes()}
