@@ -12,8 +12,8 @@ learning_rates: [7.5e-3, 1.5e-2, 3e-2, 6e-2]
 keep_weights: false
 sizes:
   small: {model.width: 24, train.steps: 250}
-  medium: {model.width: 48, train.steps: 600}
-  large: {model.width: 72, train.steps: 1400}
+  medium: {model.width: 48, train.steps: 550}
+  large: {model.width: 72, train.steps: 1200}
 variants:
   full: {}
   one-head: {model.heads: 1}

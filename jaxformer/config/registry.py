@@ -18,7 +18,7 @@ BUILT_IN = {
     "ffn": ("gelu", "gelu_tanh", "relu", "relu2", "silu", "swiglu", "geglu", "none"),
     "norm": ("layernorm", "rmsnorm", "none"),
     "position": ("learned", "sinusoidal", "rope", "alibi", "relative", "none"),
-    "block": ("standard",),
+    "block": ("standard", "short_convolution"),
     "optimizer": ("adamw", "muon"),
     "loss": ("cross_entropy",),
 }

@@ -135,6 +135,7 @@ def choose_family(model: Model, tokenizer: Tokenizer | None, labels: Sequence[st
         fits,
         key=lambda fit: (
             "causal" in fit.obstacles,
+            "moe.experts" in fit.obstacles,  # One setting, but no small change.
             len(fit.obstacles),
             fit.family.model_type != own,
             fit.family.model_type not in USUAL,

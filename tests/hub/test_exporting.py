@@ -49,9 +49,9 @@ def test_tokenizer_and_labels_go_along(models, random_variables, tmp_path):
         ("llama", {"rope_layout": "interleaved"}, "Llama, needs model.rope_layout=halves, not i"),
         ("llama", {"qk_norm": True, "attention_scale": 0.5}, "model.attention_scale=null, not 0.5"),
         ("llama", {"first_layers": [{"ffn_width": 8}]}, "model.ffn_width=42, not 8. "),
-        ("llama", {"first_layers": [{"qkv_bias": True}]}, "model.first_layers=[], not [{"),
+        ("llama", {"first_layers": [{"qkv_bias": True}]}, "model.qkv_bias=false, not true"),
         ("llama", {"position": "learned", "layer_pattern": [{"position": "rope"}]}, "not learned"),
-        ("llama", {"layer_pattern": [{"window": 2}, {"window": 3}]}, "model.window=2, not 3. "),
+        ("llama", {"layer_pattern": [{"window": 2}, {"window": 3}]}, "model.window=null, not 2"),
         ("llama", {"hf_model_type": "lama"}, "model.hf_model_type is 'lama'. Use one of gpt2"),
         ("mixtral", {"moe": {"experts": 3, "router": "sigmoid"}}, "model.moe.router=softmax, not"),
         ("llama", {"ffn": "relu2"}, "model.ffn=swiglu, not relu2. "),
@@ -99,7 +99,7 @@ def test_a_fine_tuned_encoder_returns_to_its_family(
     hub.export_hf(tmp_path / "in", model, random_variables(model), tokenizer)
     rows = [f"{word}{'o' * i},{word}" for i in range(10) for word in ("good", "bad")]
     (tmp_path / "data.csv").write_text("\n".join(["text,label", *rows]))
-    settings = ["task=classification", "train.steps=1", "train.batch_size=8", "data.length=16"]
+    settings = ["task=classification", "train.steps=1", "train.batch_size=8", "data.max_len=16"]
     sources = [f"init_from={tmp_path / 'in'}", f"data.train={tmp_path / 'data.csv'}"]
     trained = cli("train", "finetune", *settings, *sources, "--out", tmp_path / "run")
     assert trained.exit_code == 0, trained.stderr

@@ -79,6 +79,8 @@ TESTED_ELSEWHERE = {
     "attention": "test_variants.py",
     "options": "test_variants.py",
     "moe": "test_experts.py",
+    "base_width": "test_mup.py",
+    "base_layers": "test_mup.py",
     "hf_model_type": "tests/hub",
     "block": "test_examples.py",
     "first_layers": "test_layer_pattern.py",

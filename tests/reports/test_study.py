@@ -64,7 +64,7 @@ def test_a_remark_shared_by_all_is_made_once(make_results):
 
 def test_a_long_name_is_folded_not_cut(make_results):
     text = printed(make_results({1: {"name": "Ω" * 90}}))
-    assert text.count("Ω") == 2 * 90  # Once among the scores and once among the costs.
+    assert text.count("Ω") == 3 * 90  # Among the scores, the costs and the budgets.
 
 
 @pytest.mark.parametrize("width", [40, 80])

@@ -21,7 +21,7 @@ def score(config):
 
 @pytest.fixture
 def study(tiny):
-    return {"base": tiny(), "variants": {"full": {}, "one": {"model.heads": 1}}}
+    return {"base": tiny(**{"train.steps": 4}), "variants": {"full": {}, "one": {"model.heads": 1}}}
 
 
 def read(path):

@@ -254,7 +254,7 @@ def test_the_model_is_the_mean_of_the_last_checkpoints_despite_an_interruption(t
     "changes",
     [
         {"model.width": 65536, "model.layers": 64},
-        {"train.batch_size": 2**27, "train.micro_batches": 1},
+        {"train.batch_size": 2**20, "train.micro_batches": 1, "model.width": 1024},
     ],
 )
 def test_what_cannot_fit_is_refused_before_it_is_allocated(changes, tiny, tmp_path, monkeypatch):

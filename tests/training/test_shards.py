@@ -154,8 +154,9 @@ def test_shards_in_any_order_give_the_results_of_one_machine(study, tmp_path, cl
 
 def test_a_shard_keeps_out_of_a_whole_study_that_is_running(study, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "_TURN_SECONDS", 0.1)
-    with files.exclusive(files.as_path(tmp_path)), pytest.raises(jf.InputError, match="Another"):
-        jf.ablate(study, out=tmp_path, shard="0/2")
+    out = files.as_path(tmp_path / "out")
+    with files.exclusive(out), pytest.raises(jf.InputError, match="Another"):
+        jf.ablate(study, out=out, shard="0/2")
 
 
 def at_once(settings, out, options, accidents=("", ""), devices=1):

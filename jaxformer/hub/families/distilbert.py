@@ -68,7 +68,8 @@ def table(config: ModelConfig) -> Table:
 
 def more_rows(model: Model, settings: Json) -> Table:
     rows = {"transform/dense": "vocab_transform", "transform/norm": "vocab_layer_norm"}
-    return rows | {"head": "vocab_projector"} if isinstance(model, MaskedLM) else {}
+    rows |= dict.fromkeys(("head", "head/bias"), "vocab_projector")
+    return rows if isinstance(model, MaskedLM) else {}
 
 
 FAMILY = Family(

@@ -44,7 +44,7 @@ def test_the_planned_kernel_is_the_one_that_the_model_calls(
     pretend(platform)
     for module in (blockwise, cudnn, splash):
         own = module.__name__.rpartition(".")[2]
-        monkeypatch.setattr(module, "attention", lambda q, *_, own=own: called.add(own) or q)
+        monkeypatch.setattr(module, "attention", lambda q, *_, own=own, **__: called.add(own) or q)
     rngs = {"dropout": jax.random.key(0)}
     jax.eval_shape(lambda *x: model.apply(*x, train=True, rngs=rngs), variables, tokens(length))
     planned, why = planned_kernel(model.config, model.runtime, length, causal=True)
