@@ -1,15 +1,15 @@
-"""Decoding speed beside transformers and CTranslate2: float32 on the CPU, with the same threads.
+"""Decoding speed beside transformers and CTranslate2, from text to text, on the same CPU threads.
 
     python scripts/benchmark_decoding.py                     # every part
     python scripts/benchmark_decoding.py gpt2 --repeats 5
 
-Parts: gpt2 and classic (greedy), t5 (beam search), cache (time per token against the cache's
+Parts: gpt2 and int8 (greedy), t5 (beam search), cache (time per token against the cache's
 size) and memory (the peak while loading). The libraries take turns, and each one's median is
 shown. Needs the parity extra and `pip install ctranslate2`; downloads GPT-2 and t5-small.
 """
 
 import argparse
-import functools
+import itertools
 import os
 import resource
 import statistics
@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -29,11 +30,8 @@ import numpy as np
 import psutil
 
 import jaxformer as jf
-from jaxformer.decoding import Decoder
-from jaxformer.hub import export_hf, import_model
 
 GPT2, T5 = "openai-community/gpt2", "google-t5/t5-small"
-PROMPT = 32
 # XLA uses every core that the process may run on. Restrict all three with taskset.
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 SENTENCES = [
@@ -47,7 +45,7 @@ SENTENCES = [
     "Please send me the documents before the meeting on Friday.",
 ]
 
-Run = Callable[[], list[list[int]]]
+Run = Callable[[], list[str]]
 
 
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:
@@ -57,31 +55,23 @@ def timed(run: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def compare(title: str, runs: dict[str, Run], repeats: int) -> None:
+def compare(title: str, runs: dict[str, Run], tokens: Callable[[str], int], repeats: int) -> None:
     """Prints each library's speed, what its first call added, and whether the outputs agree."""
     first = {name: timed(run) for name, run in runs.items()}
     turns = [{name: timed(run)[0] for name, run in runs.items()} for _ in range(repeats)]
-    seconds = {name: statistics.median(turn[name] for turn in turns) for name in runs}
-    speed = {name: sum(map(len, first[name][1])) / seconds[name] for name in runs}
     print(f"\n{title}")
     for name, (cold, rows) in first.items():
-        same = sum(a == b for a, b in zip(rows, first["transformers"][1], strict=True))
+        seconds = statistics.median(turn[name] for turn in turns)
+        same = sum(a == b for a, b in zip(rows, first["jaxformer"][1], strict=True))
         print(
-            f"  {name:<13}{speed[name]:9.1f} tokens/s {speed[name] / speed['transformers']:6.2f}x"
-            f"   first call {cold - seconds[name]:+5.1f} s"
-            f"   rows equal to transformers' {same}/{len(rows)}",
+            f"  {name:<13}{sum(map(tokens, rows)) / seconds:9.1f} tokens/s"
+            f"   first call {cold - seconds:+5.1f} s   rows equal to ours {same}/{len(rows)}",
             flush=True,
         )
 
 
-@functools.cache
-def ours(source: str) -> tuple[Decoder, Any]:
-    model, variables, tokenizer, _ = import_model(source, jf.RuntimeConfig(precision="float32"))
-    return Decoder(model, variables), tokenizer
-
-
-def others(source: str, seq2seq: bool = False) -> tuple[Any, Any, list[str]]:
-    """The model in transformers and in CTranslate2, which names tokens by their strings."""
+def others(source: str, weights: str, seq2seq: bool = False) -> tuple[Any, Any, Any]:
+    """The model in transformers, in CTranslate2, and their tokenizer."""
     import ctranslate2
     import torch
     import transformers as hf
@@ -94,127 +84,102 @@ def others(source: str, seq2seq: bool = False) -> tuple[Any, Any, list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         ctranslate2.converters.TransformersConverter(source).convert(folder, force=True)
         kind = ctranslate2.Translator if seq2seq else ctranslate2.Generator
-        engine = kind(folder, compute_type="float32", intra_threads=THREADS)
-    tokenizer = hf.AutoTokenizer.from_pretrained(source)
-    return model, engine, tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+        engine = kind(folder, compute_type=weights, intra_threads=THREADS)
+    tokenizer = hf.AutoTokenizer.from_pretrained(
+        source, padding_side="right" if seq2seq else "left"
+    )
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model, engine, tokenizer
 
 
-def greedy(title: str, source: str, options: argparse.Namespace) -> None:
+def greedy(source: str, weights: str, options: argparse.Namespace) -> None:
     """Every library makes the same number of tokens, since none may stop early."""
-    import torch
+    loaded, new = jf.load(source, [f"runtime.weights={weights}"]), options.tokens
+    model, engine, tokenizer = others(source, weights)
+    limits = {"max_new_tokens": new, "min_new_tokens": new}
 
-    (decoder, tokenizer), (model, engine, names), new = ours(source), others(source), options.tokens
+    def runs(prompts: list[str]) -> dict[str, Run]:
+        def transformers() -> list[str]:
+            inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+            found = model.generate(**inputs, do_sample=False, **limits)
+            return tokenizer.batch_decode(found[:, -new:])
 
-    # An exported model bans its special tokens, which only transformers would go and apply.
-    model.generation_config.suppress_tokens = model.generation_config.bad_words_ids = None
-
-    def runs(prompts: list[list[int]]) -> dict[str, Run]:
-        def transformers() -> list[list[int]]:
-            inputs = torch.tensor(prompts)
-            with torch.inference_mode():
-                found = model.generate(
-                    inputs,
-                    attention_mask=torch.ones_like(inputs),
-                    max_new_tokens=new,
-                    min_new_tokens=new,
-                    do_sample=False,
-                )
-            return found[:, PROMPT:].tolist()
-
-        def ctranslate2() -> list[list[int]]:
+        def ctranslate2() -> list[str]:
             found = engine.generate_batch(
-                [[names[i] for i in row] for row in prompts],
+                list(map(tokenizer.tokenize, prompts)),
                 max_length=new,
                 min_length=new,
                 include_prompt_in_result=False,
             )
-            return [row.sequences_ids[0] for row in found]
+            return [tokenizer.decode(row.sequences_ids[0]) for row in found]
 
-        limits = {"max_new_tokens": new, "min_new_tokens": new, "stop_ids": tokenizer.stop_ids}
-        return {
-            "jaxformer": lambda: decoder.generate(prompts, temperature=0, **limits),
-            "transformers": transformers,
-            "CTranslate2": ctranslate2,
-        }
+        each = {"jaxformer": lambda: loaded.generate(prompts, temperature=0, **limits)}
+        each |= {"CTranslate2": ctranslate2}
+        return each | ({"transformers": transformers} if weights == "float32" else {})
 
-    for batch in (1, 8):
-        texts = [" ".join(SENTENCES[i:] + SENTENCES[:i]) for i in range(batch)]
-        prompts = [ids[:PROMPT] for ids in tokenizer.encode_batch(texts)]
-        heading = f"{title}, batch {batch}, {PROMPT}-token prompt, {new} new tokens, greedy"
-        compare(heading, runs(prompts), options.repeats)
+    for batch in options.batches:
+        title = f"{source} in {weights}, batch {batch}, {new} new tokens, greedy"
+        compare(title, runs(options.texts[:batch]), lambda _: new, options.repeats)
 
 
 def gpt2(options: argparse.Namespace) -> None:
-    greedy("GPT-2 124M", GPT2, options)
+    greedy(GPT2, "float32", options)
 
 
-def classic(options: argparse.Namespace) -> None:
-    """With random weights. All three read it from a folder in GPT-2's format."""
-    model = jf.LanguageModel(jf.ModelConfig())
-    variables = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 1), np.int32))
-    symbols = set(" ".join(SENTENCES))
-    symbols |= {chr(0x100 + i) for i in range(model.config.vocab_size - 4 - len(symbols))}
-    with tempfile.TemporaryDirectory() as folder:
-        export_hf(folder, model, variables, jf.Tokenizer.train("char", symbols))
-        greedy("The classic 1.9M model", folder, options)
+def int8(options: argparse.Namespace) -> None:
+    greedy(GPT2, "int8", options)
 
 
 def t5(options: argparse.Namespace) -> None:
-    import torch
+    loaded, (model, engine, tokenizer) = jf.load(T5), others(T5, "float32", seq2seq=True)
+    sources = ["translate English to German: " + text for text in options.texts[:8]]
+    most = 2 * options.tokens
 
-    (decoder, tokenizer), (model, engine, names) = ours(T5), others(T5, seq2seq=True)
-    sources = tokenizer.encode_batch("translate English to German: " + s for s in SENTENCES)
-    end, new, ids = tokenizer.eos_id, options.tokens, {name: i for i, name in enumerate(names)}
+    def transformers() -> list[str]:
+        inputs = tokenizer(sources, padding=True, return_tensors="pt")
+        found = model.generate(**inputs, num_beams=4, max_new_tokens=most)
+        return tokenizer.batch_decode(found, skip_special_tokens=True)
 
-    def jaxformer() -> list[list[int]]:
-        special = {"start_ids": [tokenizer.start_id], "stop_ids": [end]}
-        found = decoder.search(sources, beam_size=4, max_new_tokens=new, **special)
-        return [best.ids for (best,) in found]
+    def ctranslate2() -> list[str]:
+        tokens = [[*tokenizer.tokenize(text), tokenizer.eos_token] for text in sources]
+        found = engine.translate_batch(tokens, beam_size=4, max_decoding_length=most)
+        return [tokenizer.convert_tokens_to_string(row.hypotheses[0]) for row in found]
 
-    def transformers() -> list[list[int]]:
-        inputs = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, sources)), batch_first=True)
-        with torch.inference_mode():
-            found = model.generate(
-                inputs, attention_mask=inputs != 0, num_beams=4, max_new_tokens=new
-            )
-        return [row[: [*row, end].index(end)] for row in found[:, 1:].tolist()]
-
-    def ctranslate2() -> list[list[int]]:
-        tokens = [[names[i] for i in row] for row in sources]
-        found = engine.translate_batch(tokens, beam_size=4, max_decoding_length=new)
-        return [[ids[name] for name in row.hypotheses[0]] for row in found]
-
-    runs = {"jaxformer": jaxformer, "transformers": transformers, "CTranslate2": ctranslate2}
-    compare(f"t5-small, {len(sources)} sentences, 4 beams", runs, options.repeats)
+    runs = {"jaxformer": lambda: loaded.translate(sources, beam_size=4, max_new_tokens=most)}
+    runs |= {"CTranslate2": ctranslate2, "transformers": transformers}
+    title = f"{T5}, {len(sources)} sentences, 4 beams"
+    compare(title, runs, lambda text: len(tokenizer.tokenize(text)), options.repeats)
 
 
 def cache(options: argparse.Namespace) -> None:
-    """A step reads the whole cache, full or not, so a few steps show its cost."""
-    decoder, _ = ours(GPT2)
-    print("\nGPT-2 124M, batch 1, streamed")
-    for slots in (64, 512, 1024):
-        stream = decoder.stream([0] * 16, max_new_tokens=slots - 16, temperature=0)
-        moments = [time.perf_counter() for _ in zip(range(34), stream, strict=False)]
-        step = statistics.median(np.diff(moments)[1:])
-        print(f"  cache of {slots + 16:>4} tokens: {step * 1e3:6.1f} ms a token", flush=True)
+    """The first steps of a stream, whose cache has room for all the tokens that it may make."""
+    decoder, steps = jf.load(GPT2).decoder, {80: [], 1040: []}
+    print(f"\n{GPT2}, batch 1, streamed")
+    for _ in range(options.repeats):
+        for slots, times in steps.items():
+            stream = decoder.stream([0] * 16, max_new_tokens=slots - 16, temperature=0)
+            times += np.diff([time.perf_counter() for _ in itertools.islice(stream, 34)]).tolist()
+    for slots, times in steps.items():
+        print(f"  cache of {slots:>4} slots: {statistics.median(times) * 1e3:6.1f} ms a token")
 
 
 def memory(options: argparse.Namespace) -> None:
-    command = [sys.executable, __file__, "--load"]
-    runtime, peak, weights = map(float, subprocess.check_output(command).split())
-    print(
-        f"\nLoading GPT-2: {weights:.0f} MB of weights, {runtime:.0f} MB of runtime, a peak of "
-        f"{peak:.0f} MB: the runtime plus {(peak - runtime) / weights:.2f} times the weights"
-    )
+    for dtype in ("float32", "bfloat16", "int8"):
+        command = [sys.executable, __file__, "--load", dtype]
+        runtime, peak, weights = map(float, subprocess.check_output(command).split())
+        print(
+            f"GPT-2 in {dtype}: {weights:.0f} MB of weights, {runtime:.0f} MB of runtime, a peak "
+            f"of {peak:.0f} MB: the runtime plus {(peak - runtime) / weights:.2f} times the weights"
+        )
 
 
-def load_alone() -> None:
+def load_alone(dtype: str) -> None:
     """In a new process: prints the megabytes before loading, at the peak, and of the weights."""
     load = jf.load
     jax.device_put(0.0).block_until_ready()
     runtime = psutil.Process().memory_info().rss
-    loaded = load(GPT2)
-    jax.block_until_ready(Decoder(loaded.model, loaded.variables).variables)
+    loaded = load(GPT2, [f"runtime.weights={dtype}"])
+    jax.block_until_ready(loaded.decoder.variables)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(loaded.variables))
@@ -223,19 +188,24 @@ def load_alone() -> None:
 
 def main() -> None:
     # Memory comes first, since a child process starts with its parent's peak.
-    parts = {part.__name__: part for part in (memory, gpt2, classic, t5, cache)}
+    parts = {part.__name__: part for part in (memory, gpt2, int8, t5, cache)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--repeats", type=int, default=3, help="timed turns for each library")
     parser.add_argument("--tokens", type=int, default=64, help="new tokens in each row")
-    parser.add_argument("--load", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8], help="for GPT-2")
+    parser.add_argument("--sentences", type=Path, help="a file with one on each line")
+    parser.add_argument("--load", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.load:
-        return load_alone()
+        return load_alone(options.load)
     if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown part {unknown.pop()}; choose from {', '.join(parts)}")
+    options.texts = (
+        options.sentences.read_text("utf-8").splitlines() if options.sentences else SENTENCES
+    )
     print(f"jax {jax.__version__}, {THREADS} threads", flush=True)
     for name, part in parts.items():
         if name in options.parts or not options.parts:

@@ -1,7 +1,8 @@
 """Runs the GPU tests, then trains gpt2-124m beside the same model in PyTorch. See docs/gpu.md.
 
-Each of the three parts is a process of its own, with a time limit. Together they take at most
-ten minutes. --cpu runs a tiny model and no tests: it shows that the script works, nothing more.
+Then gpu_parts.py tries the newer parts of the model, and decoding. Each of the four parts is a
+process of its own, with a time limit. Together they take at most ten minutes. --cpu runs a tiny
+model and no tests: it shows that the script works, nothing more.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from jaxformer.errors import InputError, RunError
 
 ROOT = Path(__file__).resolve().parent.parent
 LIMIT_SECONDS = 590
-TEST_SECONDS = 180
+TEST_SECONDS = 150
 WARM_UP_STEPS = 3
 TINY = {"vocab_size": 256, "max_len": 64, "width": 32, "layers": 2, "heads": 2}
 # Dense bfloat16 TFLOP/s. The first name that is part of the card's name applies.
@@ -126,13 +127,13 @@ def python(arguments: list[str], cpu: bool, seconds: float) -> subprocess.Comple
         return subprocess.run(
             command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True, timeout=seconds
         )
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as error:
         print(f"Stopped after {seconds:.0f} seconds.", file=sys.stderr)
-        return subprocess.CompletedProcess(command, 124, "")
+        return subprocess.CompletedProcess(command, 124, (error.stdout or b"").decode())
 
 
 def compare(options: argparse.Namespace) -> dict[str, Any]:
-    """Runs the three parts. One that fails is reported, and the others still run."""
+    """Runs the four parts. One that fails is reported, and the others still run."""
     config, deadline = run_config(options), time.monotonic() + LIMIT_SECONDS
     report: dict[str, Any] = {"batch": [options.batch_size, config.length], "failed": []}
     if not options.cpu:
@@ -144,13 +145,20 @@ def compare(options: argparse.Namespace) -> dict[str, Any]:
         if tests.returncode or "passed" not in report["tests"]:
             report["failed"].append("The GPU tests did not pass.")
     for done, name in enumerate(SIDES):
-        share = (deadline - time.monotonic()) / (len(SIDES) - done)
+        share = (deadline - time.monotonic()) / (len(SIDES) + 1 - done)
         script = str(Path(__file__).resolve())
         side = python([script, *sys.argv[1:], "--side", name], options.cpu, share)
         if side.returncode:
             report["failed"].append(f"{name} did not finish; see above. It needs {NEEDS[name]}.")
         else:
             report[name] = json.loads(side.stdout.splitlines()[-1])
+
+    script, left = str(Path(__file__).with_name("gpu_parts.py")), deadline - time.monotonic()
+    parts = python([script, *["--cpu"] * options.cpu], options.cpu, left)
+    rows = (json.loads(line) for line in parts.stdout.splitlines() if line.startswith("{"))
+    report["parts"] = {name: found for row in rows for name, found in row.items()}
+    if parts.returncode or not all(found["ok"] for found in report["parts"].values()):
+        report["failed"].append("gpu_parts.py did not finish, or a loss did not fall.")
 
     sides = [report[name] for name in SIDES if name in report]
     if len({side["parameters"] for side in sides}) > 1:
@@ -184,6 +192,8 @@ def show(report: dict[str, Any]) -> None:
         )
     if "speed_ratio" in report:
         print(f"jaxformer runs at {report['speed_ratio']:.2f} times the speed of PyTorch.")
+    for name, found in report["parts"].items():
+        print(f"{name}: " + ", ".join(f"{key} {value:.4g}" for key, value in found.items()))
     print(report["convention"], *report["failed"], sep="\n")
 
 

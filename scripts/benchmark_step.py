@@ -1,7 +1,7 @@
 """The classic model's train step at batch 32 on a CPU, beside stock Flax layers and PyTorch.
 
 Each contender has a process of its own, and they take turns. Ours runs as `jaxformer train`
-runs it. PyTorch is left out if it is not installed.
+runs it. PyTorch is left out if it is not installed. --modern times the modern block with Muon.
 """
 
 import argparse
@@ -18,7 +18,9 @@ from typing import Any
 
 import numpy as np
 
-VOCAB, LENGTH, WIDTH, HEADS, PARAMETERS = 312, 128, 192, 6, 1_924_536
+VOCAB, LENGTH, WIDTH, HEADS = 312, 128, 192, 6
+MODERN = "--modern" in sys.argv
+PARAMETERS = 1_743_552 if MODERN else 1_924_536
 Step = Callable[[], object]
 
 
@@ -33,7 +35,8 @@ def ours(rows: np.ndarray, overrides: list[str]) -> Step:
     from jaxformer.distributed.mesh import build_mesh
     from jaxformer.training.compiled_step import CompiledStep
 
-    config, model = without_data("lm-classic", [f"train.batch_size={len(rows)}", *overrides])
+    preset, *own = ["lm-modern", "optimizer.name=muon"] if MODERN else ["lm-classic"]
+    config, model = without_data(preset, [f"train.batch_size={len(rows)}", *own, *overrides])
     program = CompiledStep(config, model, build_mesh(config.mesh))
     assert program.parameters == PARAMETERS
     jax.set_mesh(program.mesh)
@@ -92,12 +95,14 @@ def stock_flax(rows: np.ndarray, overrides: list[str]) -> Step:
 
 def pytorch(rows: np.ndarray, overrides: list[str]) -> Step:
     """Eager PyTorch with fused attention and fused AdamW."""
+    import modern_pytorch
     import nanogpt_recipe as recipe
     import torch
 
-    model = recipe.Model(VOCAB, LENGTH, WIDTH, HEADS, bias=True)
+    model: Any = recipe.Model(VOCAB, LENGTH, WIDTH, HEADS, bias=True)
+    model = modern_pytorch.Model(VOCAB, LENGTH, WIDTH, HEADS) if MODERN else model
     assert sum(weight.numel() for weight in model.parameters()) == PARAMETERS
-    optimizer = recipe.make_optimizer(model)
+    optimizer: Any = (modern_pytorch.MuonAndAdam if MODERN else recipe.make_optimizer)(model)
     return lambda: recipe.train_step(model, optimizer, torch.from_numpy(rows).long())
 
 
@@ -130,6 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--modern", action="store_true")
     parser.add_argument("--serve", choices=CONTENDERS, help=argparse.SUPPRESS)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
@@ -138,6 +144,7 @@ def main() -> None:
         return serve(CONTENDERS[options.serve](rows.astype(np.int32), options.overrides))
 
     names = [n for n in CONTENDERS if n != "pytorch" or importlib.util.find_spec("torch")]
+    names = [name for name in names if name != "stock_flax" or not MODERN]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     workers = {
@@ -158,7 +165,7 @@ def main() -> None:
 
     timed = {name: np.array(times[1:]) for name, times in seconds.items()}  # The first compiled.
     rate = 2 * 2048**3 / np.median(timed.pop("matmul"))
-    flops = 6 * (4 * (12 * WIDTH**2 + 2 * LENGTH * WIDTH) + WIDTH * VOCAB)
+    flops = 6 * (4 * ((11 if MODERN else 12) * WIDTH**2 + 2 * LENGTH * WIDTH) + WIDTH * VOCAB)
     print(f"A large matrix product runs at {rate / 1e9:.0f} GFLOP/s.")
     print(f"{'':12}{'seconds':>8}{'ours is':>9}{'MFU':>14}{'peak MB':>9}")
     for name, times in timed.items():

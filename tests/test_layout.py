@@ -56,7 +56,7 @@ def test_no_files_import_each_other_in_a_circle(imports):
 def test_the_public_names():
     assert set(jf.__all__) == {
         *("ModelConfig", "RuntimeConfig", "register", "InputError", "RunError", "Tokenizer"),
-        *("LanguageModel", "Classifier", "Encoder", "Seq2Seq"),
+        *("LanguageModel", "Classifier", "Encoder", "MaskedLM", "Seq2Seq"),
         *("init_cache", "generate", "beam_search", "trace", "check", "inspect", "patch"),
         *("TrainState", "make_train_step", "cross_entropy"),
         *("train", "ablate", "report", "evaluate", "load", "save", "harness_model"),

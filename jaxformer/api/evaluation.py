@@ -27,12 +27,13 @@ from jaxformer.distributed.mesh import (
     BatchSharder,
     build_mesh,
     distribute,
-    sharded_params,
+    shard_weights,
     shardings,
 )
 from jaxformer.errors import InputError
 from jaxformer.hub.generation_config import read_generation_config
-from jaxformer.models import Encoder, LanguageModel, Seq2Seq
+from jaxformer.models import Encoder, LanguageModel, Seq2Seq, weight_specs
+from jaxformer.models.packing import packed_specs
 from jaxformer.runs import files
 from jaxformer.runs.checkpoints import checksum
 from jaxformer.runs.folder import RunFolder
@@ -117,7 +118,7 @@ def _task_scores(
     task, mesh = TASKS[config.task](config, corpus), build_mesh(config.mesh)
     for warning in unused_in_inference(changes) + task.score_warnings():
         logger.warning("%s", warning)
-    like = sharded_params(task.model, mesh)
+    like = shard_weights(packed_specs(weight_specs(task.model), config.runtime.weights), mesh)
     if hosts.count() > 1 and jax.tree.leaves(stored.params)[0].is_fully_addressable:
         params = distribute(stored.params, like)
     else:

@@ -79,7 +79,7 @@ def _train(
         if result and not resume.lost_final_weights(folder, result, compiled.abstract_state):
             return result
         reached = max(saved_steps(folder.checkpoints), default=0)
-        with compilation.ahead(compiled, run, steps - reached):
+        with compilation.ahead(compiled, run, steps - reached, stop):
             trainer = Trainer.open(run, compiled, folder, bar, stack, save_in_background=True)
         fit([trainer], stop)
         assert trainer.result is not None

@@ -19,6 +19,7 @@ from jaxformer.data import Tokenizer
 from jaxformer.errors import InputError
 from jaxformer.hub.generation_config import read_generation_config
 from jaxformer.models import Classifier, LanguageModel, Model, Seq2Seq, param_shapes
+from jaxformer.models.packing import unpacked
 from jaxformer.runs import files
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import Manifest, RunFolder, differences, identity
@@ -68,7 +69,9 @@ def save(
         )
     if "params" not in variables:
         raise InputError('`variables` is what model.init returns: {"params": ...}.')
-    params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), unfreeze(variables["params"]))
+    params = jax.tree.map(
+        lambda x: jnp.asarray(x, jnp.float32), unpacked(unfreeze(variables["params"]))
+    )
     check_same_shapes(params, param_shapes(model), "`variables`")
     if not _all_finite(params):
         raise InputError("Some weights are NaN or infinite, so nothing was saved.")

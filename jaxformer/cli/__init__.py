@@ -1,6 +1,8 @@
 """The `jaxformer` command. Each sub-command is the function `command` in a file of its name."""
 
 import importlib
+import os
+import sys
 from typing import Annotated
 
 import typer
@@ -60,4 +62,12 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     """The entry point of the installed command."""
-    build_app()(prog_name="jaxformer")
+    try:
+        build_app()(prog_name="jaxformer")
+    except SystemExit as end:
+        # Everything is saved by now, and nothing can stop a compilation that is under way.
+        compilation = sys.modules.get("jaxformer.training.compilation")
+        if compilation and compilation.is_running() and isinstance(end.code, int):
+            sys.stdout.flush()
+            os._exit(end.code)
+        raise

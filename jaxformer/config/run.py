@@ -98,12 +98,13 @@ class MeshConfig:
 
 @section
 class RuntimeConfig:
-    """How a model is computed. None of this changes its parameters or what it means."""
+    """How a model is computed. Only `weights` touches its parameters, which it rounds."""
 
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     kernel: Literal["auto", "reference", "blockwise", "cudnn", "splash"] = "auto"
     scan: bool | None = None
     remat: bool = False
+    weights: Literal["float32", "bfloat16", "int8"] = "float32"
 
 
 @section

@@ -57,10 +57,15 @@ def transpose_large(model: Generative, variables: Any) -> Any:
         return variables
 
     def turn(path: Any, leaf: jax.Array) -> Any:
-        large = path[-1].key == "kernel" and leaf.ndim == 2 and leaf.size >= cpu_matmul.LARGE
+        large = _is_kernel(path) and leaf.ndim == 2 and leaf.size >= cpu_matmul.LARGE
         return Transposed(leaf.T) if large else leaf
 
     return {"params": {**params, **jax.tree.map_with_path(turn, turned)}}
+
+
+def _is_kernel(path: Any) -> bool:
+    """False for the parts of a packed one."""
+    return getattr(path[-1], "key", None) == "kernel"
 
 
 def _views(blocks: Any) -> tuple[Any, ...]:
@@ -75,6 +80,6 @@ def _views(blocks: Any) -> tuple[Any, ...]:
 @functools.partial(jax.jit, static_argnames="dtype")
 def _copies(blocks: Any, dtype: Any) -> tuple[Any, ...]:
     def cast(path: Any, leaf: jax.Array) -> jax.Array:
-        return leaf.astype(dtype) if dtype is not None and path[-1].key == "kernel" else leaf
+        return leaf.astype(dtype) if dtype is not None and _is_kernel(path) else leaf
 
     return unstack(jax.tree.map_with_path(cast, blocks))

@@ -21,7 +21,7 @@ Source = str | os.PathLike[str]
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _FLOATS = ("F32", "BF16", "F16", "F64")
-_CHUNK = 2**21  # Numbers read at once.
+_CHUNK = 2**19  # Numbers read at once.
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
@@ -111,7 +111,7 @@ class Checkpoint:
     def read(self, name: str, region: tuple[slice, ...], into: np.ndarray) -> None:
         """Copies a region of a tensor into an array of that shape."""
         row = 0
-        for chunk in self._chunks(name, region[0].start, region[0].stop):
+        for chunk in self.chunks(name, region[0].start, region[0].stop):
             into[row : row + len(chunk)] = chunk[:, *region[1:]]
             row += len(chunk)
 
@@ -122,10 +122,11 @@ class Checkpoint:
             return True
         if not shape or shape != self.shape(second):
             return False
-        pairs = (self._chunks(name, 0, shape[0]) for name in (first, second))
+        pairs = (self.chunks(name, 0, shape[0]) for name in (first, second))
         return all(map(np.array_equal, *pairs))
 
-    def _chunks(self, name: str, start: int, stop: int) -> Iterator[np.ndarray]:
+    def chunks(self, name: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Those rows of a tensor in float32, a few at a time."""
         path, stored = self._places[self.key(name)]
         rows = max(1, _CHUNK // math.prod(self.shape(name)[1:]))
         for row in range(start, stop, rows):

@@ -34,6 +34,7 @@ from jaxformer.models import (
     Seq2Seq,
     param_shapes,
 )
+from jaxformer.models.packing import unpacked
 
 logger = logging.getLogger(__name__)
 
@@ -198,7 +199,7 @@ def _loses_tokenizer(fit: _Fit, tokenizer: Tokenizer | None) -> bool:
 
 
 def _host_params(model: Model, variables: Any) -> Params:
-    given = flatten(variables["params"]) if "params" in variables else {}
+    given = flatten(unpacked(variables["params"])) if "params" in variables else {}
     shapes = {path: leaf.shape for path, leaf in flatten(param_shapes(model)).items()}
     for path in sorted(shapes.keys() | given.keys()):
         if getattr(given.get(path), "shape", None) != shapes.get(path):

@@ -1,9 +1,11 @@
 """Loads a Hugging Face checkpoint into our block."""
 
+import dataclasses
+import functools
 import logging
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,10 @@ from jaxformer.errors import InputError
 from jaxformer.hub.architecture import Labels, build, complete, find_config, find_family
 from jaxformer.hub.checkpoint import Checkpoint, Source, fetch_weights, read_json
 from jaxformer.hub.family import Family, Json, Table, as_link
-from jaxformer.hub.layout import Leaf, full_table, leaves, sinusoids
-from jaxformer.models import LanguageModel, MaskedLM, Model, Seq2Seq
+from jaxformer.hub.layout import Leaf, flatten, full_table, leaves, sinusoids
+from jaxformer.models import LanguageModel, MaskedLM, Model, Seq2Seq, weight_specs
+from jaxformer.models.packing import Blocks, pack, packed_specs, whole
+from jaxformer.nn.matmul import Packed
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +35,7 @@ _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "source.spm")
 def import_model(
     source: Source, runtime: RuntimeConfig | None = None, *, masked: bool = False
 ) -> tuple[Model, Any, Tokenizer | None, Labels]:
-    """The model, float32 variables, tokenizer and class names in a folder or hub repository."""
+    """The model, variables, tokenizer and class names in a folder or hub repository."""
     model, labels, settings, checkpoint, table, spare = _examine(source, runtime, masked)
     family = find_family(settings, source)
     if model.config.position == "sinusoidal":
@@ -50,7 +54,8 @@ def import_model(
 
     # A leaf exists twice on its way to the device, so the largest go while there is most room.
     wanted.sort(key=lambda leaf: -math.prod(leaf.shape))
-    params = {leaf.path: _read(leaf, checkpoint) for leaf in wanted}
+    specs = flatten(packed_specs(weight_specs(model), model.runtime.weights))
+    params = {leaf.path: _read(leaf, specs[leaf.path], checkpoint) for leaf in wanted}
     return model, {"params": traverse_util.unflatten_dict(params, sep="/")}, tokenizer, labels
 
 
@@ -87,11 +92,32 @@ def _examine(
     return model, labels, settings, checkpoint, table, spare
 
 
-def _read(leaf: Leaf, checkpoint: Checkpoint) -> jax.Array:
+def _read(leaf: Leaf, like: Any, checkpoint: Checkpoint) -> Any:
+    packs = isinstance(like, Packed)
+    value = pack(like, _matrices(leaf, checkpoint)) if packs else _float32(leaf, checkpoint)
+    return jax.block_until_ready(jax.device_put(value))
+
+
+def _float32(leaf: Leaf, checkpoint: Checkpoint) -> np.ndarray:
     value = np.empty(leaf.shape, np.float32)
     for piece in leaf.pieces(value):
         checkpoint.read(piece.name, piece.region, piece.view)
-    return jax.device_put(value).block_until_ready()
+    return value
+
+
+def _matrices(leaf: Leaf, checkpoint: Checkpoint) -> Iterator[Blocks]:
+    """Each of a leaf's matrices. No more than one layer of it is ever in float32."""
+    table = leaf.path.endswith("/table")
+    (name, shape), *others = leaf.tensors.items()
+    stored_as_packed = table or (leaf.link.transposed and shape == leaf.shape[::-1])
+    if stored_as_packed and not (others or leaf.layers or leaf.link.offset):
+        yield functools.partial(checkpoint.chunks, name, 0, shape[0])
+        return
+    for layer in leaf.layers or [None]:
+        one = dataclasses.replace(leaf, shape=(1, *leaf.shape[1:]), layers=(layer or 0,))
+        value = _float32(leaf if layer is None else one, checkpoint)
+        for index in np.ndindex(value.shape[:-2]):
+            yield whole(value[index] if table else value[index].T)
 
 
 def _token_tables(

@@ -25,6 +25,7 @@ from jaxformer.decoding.weights import per_layer
 from jaxformer.errors import InputError
 from jaxformer.hub.exporting import check_empty
 from jaxformer.models import Classifier, LanguageModel, Model, Seq2Seq
+from jaxformer.models.packing import unpacked
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -98,7 +99,7 @@ def export_stablehlo(
     if max_len > longest:
         raise InputError(f"max_len is {max_len}, but this model's limit is {longest}. Lower it.")
 
-    variables = {"params": jax.device_get(variables["params"])}
+    variables = {"params": jax.device_get(unpacked(variables["params"]))}
     if isinstance(model, Classifier):
         if max_new_tokens is not None or beam_size is not None:
             raise InputError("A classifier takes no max_new_tokens or beam_size. Leave them out.")

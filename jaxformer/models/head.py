@@ -9,7 +9,7 @@ from jaxformer.config import ModelConfig, RuntimeConfig
 from jaxformer.nn.axes import constrain
 from jaxformer.nn.kernels.reference import soft_cap
 from jaxformer.nn.linear import Embedding
-from jaxformer.nn.matmul import Transposed, matmul
+from jaxformer.nn.matmul import Packed, Transposed, matmul
 from jaxformer.nn.roles import initializer
 from jaxformer.nn.runtime import at_runtime_precision, resolve
 from jaxformer.nn.weights import parameter
@@ -32,10 +32,12 @@ class Head(nn.Module):
         tokens = (x * config.resolved_logit_scale).reshape(-1, config.width).astype(runtime.dtype)
         if tied is None:
             init, shape = initializer(config, "head"), (config.width, self.outputs)
-            kernel = parameter(self, "kernel", init, shape, ("embed", "vocab"), role="head")
+            kernel = parameter(
+                self, "kernel", init, shape, ("embed", "vocab"), role="head", for_matmul=True
+            )
         else:
-            kernel = Transposed(tied.table)
-        if train and runtime.fast_logits:
+            kernel = tied.table if isinstance(tied.table, Packed) else Transposed(tied.table)
+        if train and runtime.fast_logits and not isinstance(kernel, Packed):
             # Float32 results would make both backward products float32, and the fast kernels
             # need sizes that 8 divides, which GPT-2's 50,257 is not.
             spare = (0, -self.outputs % 64 if self.outputs % 8 else 0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxformer.config import ModelConfig
 from jaxformer.errors import InputError, suggest
-from jaxformer.nn.matmul import matmul
+from jaxformer.nn.matmul import Packed, matmul
 from jaxformer.nn.roles import Normal, initializer
 from jaxformer.nn.weights import parameter
 
@@ -91,7 +91,13 @@ class Embedding(nn.Module):
     def setup(self) -> None:
         shape = (self.size, self.width)
         self.table = parameter(
-            self, "table", Normal(self.std), shape, (self.axis, "embed"), role="table"
+            self,
+            "table",
+            Normal(self.std),
+            shape,
+            (self.axis, "embed"),
+            role="table",
+            for_matmul=True,
         )
 
     def __call__(self, ids: jax.Array) -> jax.Array:
@@ -106,6 +112,12 @@ class Embedding(nn.Module):
                     f"The id {outside[0]} is outside the {self.size} rows of {self.name or 'the'} "
                     f"table (0 to {self.size - 1}). Use the tokenizer that belongs to the model."
                 )
-        table = jnp.asarray(self.table)
-        rows = table.at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
-        return rows.astype(jnp.float32)
+
+        def take(table: jax.Array) -> jax.Array:
+            fill = jnp.nan if jnp.issubdtype(table.dtype, jnp.floating) else 0
+            at = jnp.asarray(table).at[ids]
+            return at.get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+        if isinstance(self.table, Packed):
+            return self.table.rows(take)
+        return take(self.table).astype(jnp.float32)

@@ -1,5 +1,6 @@
 """The one function through which every product with a weight matrix goes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -33,7 +34,31 @@ class Adapted:
         return self.base.astype(jnp.float32) + update
 
 
-Kernel = jax.Array | Transposed | Adapted
+@struct.dataclass
+class Packed:
+    """A matrix that is held as [..., features, inputs] in bfloat16 or int8.
+
+    It stands for values * scales [..., features] * spreads [inputs] + centres [inputs].
+    """
+
+    values: Any
+    scales: Any = None
+    spreads: Any = None
+    centres: Any = None
+
+    def rows(self, take: Callable[[jax.Array], jax.Array] = jnp.asarray) -> jax.Array:
+        """Float32 [..., features, inputs], or only the features that `take` picks of an array."""
+        rows = take(self.values).astype(jnp.float32)
+        if self.scales is not None:
+            rows *= take(self.scales)[..., None]
+        return rows if self.centres is None else rows * self.spreads + self.centres
+
+    def kernel(self) -> jax.Array:
+        """Float32 [..., inputs, features]."""
+        return self.rows().swapaxes(-1, -2)
+
+
+Kernel = jax.Array | Transposed | Adapted | Packed
 
 
 def matmul(x: jax.Array, kernel: Kernel, dtype: Any = None) -> jax.Array:
@@ -44,20 +69,34 @@ def matmul(x: jax.Array, kernel: Kernel, dtype: Any = None) -> jax.Array:
     if isinstance(kernel, Adapted):  # Apart, so that no gradient has the size of the base.
         update = matmul(matmul(x, kernel.a), kernel.b * kernel.scale, dtype)
         return matmul(x, kernel.base, dtype) + update
+    if isinstance(kernel, Packed):
+        return _packed_product(x, kernel).astype(dtype or x.dtype)
     if jax.tree.leaves(kernel)[0].dtype.itemsize < x.dtype.itemsize:
         # The backward pass widens it again, or else a wide copy of every layer would be kept.
         return jax.checkpoint(_product, prevent_cse=False, static_argnums=2)(x, kernel, dtype)
     return _product(x, kernel, dtype)
 
 
+def _packed_product(x: jax.Array, kernel: Packed) -> jax.Array:
+    """In float32. The scales go onto `x` and onto the result, so the matrix is only cast."""
+    scaled = x if kernel.spreads is None else (x * kernel.spreads).astype(x.dtype)
+    y = _product(scaled, Transposed(kernel.values), jnp.float32)
+    if kernel.scales is not None:
+        y *= kernel.scales
+    return y if kernel.centres is None else y + (x * kernel.centres).sum(-1, keepdims=True)
+
+
 def _product(x: jax.Array, kernel: jax.Array | Transposed, dtype: Any) -> jax.Array:
     transposed = isinstance(kernel, Transposed)
-    matrix = (kernel.matrix if isinstance(kernel, Transposed) else kernel).astype(x.dtype)
+    held = kernel.matrix if isinstance(kernel, Transposed) else kernel
+    matrix = held.astype(x.dtype)
     chex.assert_shape(matrix, (None, x.shape[-1]) if transposed else (x.shape[-1], None))
     rows = x.reshape(-1, x.shape[-1])
     few = x.dtype == jnp.float32 and cpu_matmul.helps(rows, matrix)
     few = few and current_layer().runtime.cpu_matmul
-    if few and transposed:
+    if few and transposed and held.dtype != x.dtype:
+        y = cpu_matmul.times_narrow(rows, held)
+    elif few and transposed:
         y = cpu_matmul.times_transposed(rows, matrix)
     elif few and len(rows) == 1:
         y = cpu_matmul.one_row_times(rows, matrix)

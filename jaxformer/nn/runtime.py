@@ -29,6 +29,8 @@ class Runtime(RuntimeConfig):
     attention_block: int
     # XLA on a CPU copies a whole key-value cache unless its updates are phrased with care.
     cache_in_place: bool
+    # Whether a decoding step loops over the filled slots. An accelerator would wait for the loop.
+    reads_filled_cache: bool
     # Whether products of a few rows take the forms in cpu_matmul.py.
     cpu_matmul: bool
     # Whether training rounds the logits to the compute dtype, and pads the vocabulary, for speed.
@@ -107,6 +109,7 @@ def _resolve(config: RuntimeConfig | None, where: str, devices: int, gpu_memory:
         most_unrolled_layers=0 if where == "tpu" else 6,
         attention_block=256 if on_cpu else 512,
         cache_in_place=on_cpu,
+        reads_filled_cache=on_cpu,
         cpu_matmul=on_cpu and devices == 1 and asked["precision"] == "float32",
         grouped_matmul="loop" if on_cpu else "ragged" if where == "tpu" else "batched",
         fast_logits=where == "gpu",

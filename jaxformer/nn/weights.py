@@ -11,7 +11,7 @@ from flax import struct
 
 from jaxformer.config.layers import is_group
 from jaxformer.nn.axes import Axes
-from jaxformer.nn.matmul import Adapted, Transposed
+from jaxformer.nn.matmul import Adapted, Packed, Transposed
 from jaxformer.nn.roles import Normal, check_role
 
 _labelling = contextvars.ContextVar("labelling", default=False)
@@ -57,13 +57,15 @@ def parameter(
 ) -> Any:
     """`module.param` for a float32 weight, with a logical name for each dimension and a role.
 
-    for_matmul: whether only `matmul` reads it. An adapter then stays apart, and is not added in.
+    for_matmul: whether only `matmul` reads it. An adapter then stays apart, and int8 stays int8.
     """
     if role is not None:
         check_role(role)
     held: Any = module.get_variable("params", name)
     if isinstance(held, Transposed):
         return held
+    if isinstance(held, Packed):
+        return held if for_matmul else held.rows() if role == "table" else held.kernel()
     if isinstance(held, Adapted):
         return held if for_matmul else held.merged()
 

@@ -22,6 +22,7 @@ from jaxformer.distributed.mesh import (
 )
 from jaxformer.errors import InputError
 from jaxformer.models import MaskedLM, Model, param_shapes, weight_specs
+from jaxformer.models.packing import pack_params, packed_specs
 from jaxformer.models.tuning import merge_adapters
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder
@@ -105,13 +106,16 @@ def read_model(
     home = _host_device() if on_host else jax.local_devices()[0]
     mesh = build_mesh(layout, [home] if layout == MeshConfig() else None)
     check_model_divides(model.config, mesh)
-    like = _placed(weight_specs(model), mesh)
+    weights, dtype = weight_specs(model), stored.config.runtime.weights
+    like = _placed(packed_specs(weights, dtype), mesh)
 
     if is_run(source):
         folder = RunFolder(source)
         _warn_of_edits(folder, stored.config)
-        params, tokenizer = read_joined(source, mesh), folder.tokenizer()
-        params = jax.device_put(merge_adapters(params), shardings(like))
+        params = merge_adapters(read_joined(source, mesh if dtype == "float32" else None))
+        if dtype != "float32":
+            params = distribute(pack_params(params, weights, dtype), like)
+        params, tokenizer = jax.device_put(params, shardings(like)), folder.tokenizer()
     else:
         from jaxformer import hub
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import jax
 
-from jaxformer.distributed import hosts
+from jaxformer.distributed import cpu, hosts
 from jaxformer.errors import RunError
 from jaxformer.reports.study_text import printable
 from jaxformer.runs import files
 from jaxformer.runs.folder import RunFolder
 from jaxformer.studies.expansion import Variant
 from jaxformer.studies.progress import CountedBar, StudyProgress
-from jaxformer.training import resume
+from jaxformer.training import compilation, resume
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.hooks import SampledValidation
 from jaxformer.training.prepared_run import PreparedRun
@@ -56,12 +56,13 @@ class Runner:
         self._done = self._total - sum(len(work[2]) for q in queues.values() for work in q)
         if self._done and not quiet:
             logger.info("%d of %d runs are already done.", self._done, self._total)
+        spare_cores = len(queues) < cpu.cores()
         if len(queues) <= 1:
             for queue in queues.values():
-                self._work(queue)
+                self._work(queue, spare_cores)
             return
         with ThreadPoolExecutor(len(queues)) as pool:
-            futures = [pool.submit(self._work, queue) for queue in queues.values()]
+            futures = [pool.submit(self._work, queue, spare_cores) for queue in queues.values()]
             try:
                 for future in as_completed(futures):
                     future.result()
@@ -69,8 +70,13 @@ class Runner:
                 self.stop.set()  # The others save and stop too.
                 raise
 
-    def _work(self, queue: list[tuple[Variant, CompiledStep, list[Placed]]]) -> None:
-        for variant, program, jobs in queue:
+    def _work(self, queue: list[tuple[Variant, CompiledStep, list[Placed]]], spare: bool) -> None:
+        """spare: whether there are cores on which the next variant can compile meanwhile."""
+        for place, (variant, program, jobs) in enumerate(queue):
+            # On a CPU, that would add to the seconds that a study reports for this variant.
+            ahead = spare and not program.on_cpu and not self.batch_seeds
+            for later, its_program, _ in queue[place : place + 2] if ahead else ():
+                compilation.start(its_program, later.job, later.budget.steps)
             together = len(jobs) > 1 and self._batches_seeds(program, [job for job, _ in jobs])
             for group in [jobs] if together else [[job] for job in jobs]:
                 self._train(variant, program, group)
@@ -87,19 +93,24 @@ class Runner:
                 if job.config.optimizer != variant.job.config.optimizer:
                     name += f", learning rate {job.config.optimizer.learning_rate:g}"
                 if resume.claim(folder, job, stack) is None:
-                    steps, each = variant.budget.steps, variant.budget.flops / variant.budget.steps
-                    bar = CountedBar(self.progress.display, name, steps, self.progress, each)
+                    steps, budget = variant.budget.steps, variant.budget
+                    each = budget.flops / steps, budget.tokens_per_step
+                    bar = CountedBar(self.progress.display, name, steps, self.progress, *each)
                     trainers.append(Trainer.open(job, program, folder, bar, stack))
                     if not job.config.train.eval_every:  # A report draws validation curves.
                         hook = SampledValidation(job.task, program.sharder, job.config.train)
                         trainers[-1].hooks.append(hook)
+            if len(trainers) == 1:
+                left = variant.budget.steps - trainers[0].step
+                with compilation.ahead(program, trainers[0].run, left, self.stop):
+                    pass  # Compiled in this thread, the step would keep Ctrl-C waiting.
             fit(trainers, self.stop)
         for trainer in trainers:
             assert trainer.result is not None
             if not self.keep_weights:
                 _remove_weights(trainer.folder)
             self._done += 1
-            self.progress.advance(0, ended=1)
+            self.progress.advance(0, 0, ended=1)
             outcome = self.describe(trainer.result)
             logger.info("[%d/%d] %s: %s", self._done, self._total, trainer.bar.name, outcome)
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import importlib
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 import jax
 
-from jaxformer.distributed import cpu, hosts
+from jaxformer.distributed import cpu
 from jaxformer.tasks import Task
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.prepared_run import PreparedRun
@@ -15,34 +18,57 @@ from jaxformer.training.prepared_run import PreparedRun
 _CORES_FOR_A_COMPILATION = 2
 _STEPS_TO_MEET_EVERY_SHAPE = 100
 
+_started: weakref.WeakKeyDictionary[CompiledStep, list[Future[Any]]] = weakref.WeakKeyDictionary()
+_running: set[Future[Any]] = set()
 
-@contextlib.contextmanager
-def ahead(compiled: CompiledStep, run: PreparedRun, steps: int) -> Iterator[None]:
-    """Leaves `compiled.step` compiled for each shape of batch, where that saves time.
+
+def start(compiled: CompiledStep, run: PreparedRun, steps: int) -> list[Future[Any]]:
+    """Begins to compile `compiled.step` for each shape of batch, once, where that saves time.
 
     steps: how many the run has left. JAX finds the result in its own cache.
     """
-    forms = run.train_batches(compiled.sharder.shards).shapes
-    threads = min(len(forms), cpu.cores() // _CORES_FOR_A_COMPILATION)
-    worthwhile = len(forms) == 1 or (threads > 1 and steps >= _STEPS_TO_MEET_EVERY_SHAPE)
     # Hosts tune a GPU's kernels together, and so must compile in one order.
-    if not (worthwhile and threads and steps) or hosts.count() > 1:
-        yield
-        return
-    pool = ThreadPoolExecutor(threads)
+    if compiled in _started or not steps or jax.process_count() > 1:
+        return _started.get(compiled, [])
+    forms = run.train_batches(compiled.sharder.shards).shapes
+    threads = max(1, min(len(forms), cpu.cores() // _CORES_FOR_A_COMPILATION))
+    if len(forms) > 1 and (threads == 1 or steps < _STEPS_TO_MEET_EVERY_SHAPE):
+        return []
+    pool, futures = ThreadPoolExecutor(threads), _started.setdefault(compiled, [])
+    for form in forms:
+        batch = compiled.abstract_batch({k: jax.ShapeDtypeStruct(*v) for k, v in form.items()})
+        with jax.set_mesh(compiled.mesh):
+            lowered = compiled.step.lower(compiled.abstract_state, batch)
+        futures.append(future := pool.submit(lowered.compile))
+        _running.add(future)
+        future.add_done_callback(_running.discard)
+    pool.shutdown(wait=False)
+    return futures
+
+
+@contextlib.contextmanager
+def ahead(
+    compiled: CompiledStep, run: PreparedRun, steps: int, stop: threading.Event
+) -> Iterator[None]:
+    """Starts compiling, and at the end waits for it, unless `stop` is set or an error is raised."""
+    futures = start(compiled, run, steps)
     try:
-        futures = []
-        for form in forms:
-            batch = compiled.abstract_batch({k: jax.ShapeDtypeStruct(*v) for k, v in form.items()})
-            futures.append(pool.submit(compiled.step.lower(compiled.abstract_state, batch).compile))
         yield
         for chore in _chores(compiled, run.task):
-            if not all(future.done() for future in futures):
+            if not (stop.is_set() or all(future.done() for future in futures)):
                 chore()
-        for future in futures:
+        while not stop.is_set() and wait(futures, timeout=0.1).not_done:
+            pass
+        for future in () if stop.is_set() else futures:
             future.result()
-    finally:  # An error is reported without waiting for the compiler.
-        pool.shutdown(wait=False, cancel_futures=True)
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def is_running() -> bool:
+    """Whether a thread is still compiling. Python would wait for it before it exits."""
+    return bool(_running)
 
 
 def _chores(compiled: CompiledStep, task: Task) -> Iterator[Callable[[], object]]:

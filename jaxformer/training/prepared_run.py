@@ -144,6 +144,10 @@ def prepare_run(
     corpus.notes.extend(
         unused_settings(config, asked, task.ignored_settings) + task.score_warnings()
     )
+    if config.runtime.weights != "float32":
+        corpus.notes.append(
+            "runtime.weights has no effect on training. Give it when you load the model."
+        )
     hashes = {f"{split} data": digest for split, digest in corpus.hashes.items()}
     hashes["tokenizer"] = corpus.tokenizer.fingerprint
     hashes |= stored_plugin_hashes(config)

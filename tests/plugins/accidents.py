@@ -4,7 +4,10 @@ import os
 import resource
 import signal
 import sys
+import threading
 from pathlib import Path
+
+import jax
 
 from jaxformer.data import cache
 from jaxformer.runs.checkpoints import Checkpoints
@@ -47,6 +50,13 @@ def save_with_accident(checkpoints, step, *rest):
     save(checkpoints, step, *rest)
 
 
+def compile_for_ever(lowered):
+    os.kill(os.getpid(), signal.SIGINT)
+    threading.Event().wait()
+
+
+if kind == "while-compiling":
+    jax.stages.Lowered.compile = compile_for_ever
 if kind == "while-preparing":
     cache.entry = lambda *arguments: signal.raise_signal(signal.SIGTERM)
 Trainer.advance, Checkpoints.save = advance_with_accident, save_with_accident

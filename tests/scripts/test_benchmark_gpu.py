@@ -23,5 +23,6 @@ def test_the_cpu_mode_trains_the_same_model_on_both_sides():
         assert side["first_loss"] == pytest.approx(math.log(256), abs=0.03)
     assert ours["last_loss"] < ours["first_loss"] - 0.15
     assert ours["last_loss"] == pytest.approx(theirs["last_loss"], abs=0.05)
+    assert len(report["parts"]) == 5 and report["parts"]["decoding"]["jaxformer"] > 0
     flops = 6 * (2 * 12 * 32**2 + 32 * 256) + 12 * 2 * 32 * 64
     assert theirs["share_of_peak"] == pytest.approx(4 * 64 * flops / theirs["step_seconds"] / 1e12)

@@ -21,6 +21,7 @@ from jaxformer.config import RuntimeConfig
 from jaxformer.config.layers import one_of_each_kind
 from jaxformer.errors import InputError
 from jaxformer.models import Model, count_params, init_params, param_shapes
+from jaxformer.models.packing import unpacked
 from jaxformer.nn.positions import check_length
 from jaxformer.nn.runtime import resolve
 
@@ -63,6 +64,8 @@ def check(
             return _check_function(model, variables, vocab_size, length or 16, causal)
         if vocab_size is not None or causal is not None:
             raise InputError("A model knows its own `vocab_size` and `causal`. Leave them out.")
+        if isinstance(variables, dict):
+            variables = unpacked(variables)
         try:
             return _check_model(model, variables, length)
         except flax.errors.InvalidRngError:

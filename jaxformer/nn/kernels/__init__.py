@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer.errors import InputError
-from jaxformer.nn.kernels import blockwise, cudnn, reference, splash
+from jaxformer.nn.kernels import blockwise, cudnn, filled, reference, splash
 from jaxformer.nn.kernels.choice import choose, planned, require
 from jaxformer.nn.kernels.shards import mesh_of
 from jaxformer.nn.kernels.spec import AttentionSpec
@@ -92,7 +92,11 @@ def dot_product_attention(
         choices.append((kernel, reason))
         kernel = "reference"  # A fused kernel cannot even be traced away from its hardware.
 
-    if kernel == "reference":
+    one_step = rule.causal and rule.offset is not None and filled.helps(queries, keys)
+    if one_step and runtime.reads_filled_cache and not (return_weights or dropout_rate):
+        seen = rule.dense(queries, keys)
+        output = filled.attention(query, key, value, bias, seen, rule.offset, scale, softcap)
+    elif kernel == "reference":
         allowed = mask.dense(queries, keys) if isinstance(mask, Mask) else mask
         weights = reference.attention_weights(query, key, allowed, bias, scale, softcap)
         output = reference.weighted_values(weights, value, dropout_rate, dropout_key)

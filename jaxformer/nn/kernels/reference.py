@@ -21,17 +21,33 @@ def attention_weights(
     softcap: float | None = None,
 ) -> jax.Array:
     """Float32 [batch, heads, query, key]. A query with no key to attend to has all zeros."""
+    return normalised(products(query, key), allowed, bias, scale, softcap)
+
+
+def products(query: jax.Array, key: jax.Array) -> jax.Array:
+    """Float32 [batch, heads, query, key], the product of each query with each key."""
     batch, heads, queries, dim = query.shape
     kv_heads, keys = key.shape[1:3]
     # The query heads that share a key become extra rows, so the keys are never repeated.
     grouped = query.reshape(batch, kv_heads, heads // kv_heads * queries, dim)
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, key, preferred_element_type=jnp.float32)
-    scores = soft_cap(scores.reshape(batch, heads, queries, keys) * scale, softcap)
+    return scores.reshape(batch, heads, queries, keys)
+
+
+def normalised(
+    products: jax.Array,
+    allowed: jax.Array | None,
+    bias: jax.Array | None,
+    scale: float,
+    softcap: float | None,
+) -> jax.Array:
+    """From products [batch, heads, query, key] to weights of the same shape."""
+    scores = soft_cap(products * scale, softcap)
     if bias is not None:
         scores += bias
     if allowed is not None:
         scores = jnp.where(allowed, scores, -jnp.inf)
-    chex.assert_shape(scores, (batch, heads, queries, keys))
+    chex.assert_shape(scores, products.shape)
     return _softmax(scores)
 
 
