@@ -18,6 +18,9 @@ from jaxformer.studies.statistics import ALPHA, Rules, holm
 FEWEST_TO_PREDICT = 4
 _FEWEST_FOR_A_SLOPE = 3
 _ROUNDING = 1e-9
+# How far beyond the control's runs, in compute, a size may be matched and still count in a slope.
+# Further out, an error in the curve's shape would pass for a trend.
+_REACH = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,12 +161,17 @@ def _gain(
         return np.log(curve.compute_for(means[0]) / means[1]).round(12)
 
     measured = np.isfinite(multipliers(means))
+    matched = means[1] * np.exp(multipliers(means))
+    least, most = means[3, trained].min(initial=np.inf), means[3, trained].max(initial=0)
+    near = (least / _REACH <= matched) & (matched <= most * _REACH)
 
     def statistics(means: np.ndarray) -> np.ndarray:
-        logs, x = multipliers(means), np.log(means[3])
+        logs, x = multipliers(means), np.log(means[3, near])
         overall = logs[measured].mean() if measured.any() else np.nan
-        x -= x.mean()
-        slope = logs @ x / (x @ x) if measured.all() else np.nan
+        slope = np.nan
+        if measured.all() and near.sum() > 1:
+            x -= x.mean()
+            slope = logs[near] @ x / (x @ x)
         return np.array([*logs, overall, slope * math.log(10), slope * np.ptp(means[2])])
 
     # A seed is left out at every size and in both variants at once, which keeps their pairing.
@@ -179,10 +187,13 @@ def _gain(
     )
     span = means[2, trained]
     beyond = [not (span.size and span.min() <= own <= span.max()) for own in means[0]]
-    return _Gain(sizes, overall, slope, drift, beyond, _note(means, measured, errors, seeds))
+    note = _note(means, measured, near, errors, seeds)
+    return _Gain(sizes, overall, slope, drift, beyond, note)
 
 
-def _note(means: np.ndarray, measured: np.ndarray, errors: np.ndarray, seeds: int) -> str | None:
+def _note(
+    means: np.ndarray, measured: np.ndarray, near: np.ndarray, errors: np.ndarray, seeds: int
+) -> str | None:
     trained = np.isfinite(means[2])
     if ScalingCurve.through(means[3, trained], means[2, trained]) is None:
         return "Its control does not get better with each larger size, so it has no multiplier."
@@ -193,8 +204,10 @@ def _note(means: np.ndarray, measured: np.ndarray, errors: np.ndarray, seeds: in
         return f"At some size {cause}. The overall multiplier covers the other sizes only."
     if seeds < 2:
         return "One seed gives no interval and no trend."
-    if np.isnan(errors).any():
+    if np.isnan(errors[: len(near)]).any():
         return "With some seed left out, a multiplier cannot be measured, so it has no interval."
+    if near.sum() < 2 and len(near) >= _FEWEST_FOR_A_SLOPE:
+        return "Its scores lie too far outside those of its control to test a trend."
     return None
 
 

@@ -69,6 +69,19 @@ def test_intervals_cover_and_false_trends_are_rare():
     assert 0.95 - chance <= covered < 1 and false <= 0.05 + chance
 
 
+def test_a_curve_that_bends_beyond_the_runs_makes_no_trend():
+    """The variant wastes half of its FLOPs, and its shortest run ends before the power law."""
+    rng = np.random.default_rng(3)
+    own, control = (series(m, 0.002, 6, rng=rng) for m in (0.5, 1))
+    own.loss[0] += 0.3
+    found = judged(own, control)
+    assert found["sizes"][0]["multiplier"] < 0.35 and found["trend"] == "inconclusive"
+    assert found["slope"] == pytest.approx(1, abs=0.05)
+
+    far_behind = judged(series([0.01, 0.02, 0.04], 0.002, 6, rng=rng), control)
+    assert far_behind["trend"] == "inconclusive" and "too far outside" in far_behind["note"]
+
+
 def test_what_cannot_be_measured_says_why():
     flat = Series(np.full((3, 3), 2.0), series().flops, series().seconds)
     assert judged(series(), flat)["multiplier"] is None
