@@ -109,6 +109,8 @@ class Stack(nn.Module):
         if cache is None:
             x = self._run(weights, x, inputs, train)
         else:
+            if cache.memory is None:
+                cache = cache.replace(memory_mask=memory_mask)  # type: ignore[attr-defined]
             x, cache = self._run_cached(weights, x, inputs, cache)
 
         if config.has_final_norm:
@@ -245,26 +247,32 @@ class Stack(nn.Module):
             for group in layer_groups(self.config)
             for index, own in zip(group.layers, unstack(weights[group.name]), strict=True)
         }
-        states, memories = [], []
         sent: dict[str, Any] = {}
-        for i, config in enumerate(layer_configs(self.config)):
-            keywords, layer = inputs(config, jnp.int32(i))
-            if cache.memory is not None:
-                keywords |= {"memory": cache.memory[i], "memory_mask": cache.memory_mask}
-            layer.sent, state = sent, _open(cache.layers[i], layer)
+
+        def call(config: ModelConfig, index: Any, own: Any, x: Any, state: Any, memory: Any) -> Any:
+            keywords, layer = inputs(config, index)
+            if memory is not None:
+                keywords |= {"memory": memory, "memory_mask": cache.memory_mask}
+            layer.sent, state = sent, _open(state, layer)
             with running(layer):
-                out: Any = _block(config, layer).apply(
-                    {"params": params[i]}, x, **keywords, cache=state
-                )
+                out: Any = _block(config, layer).apply({"params": own}, x, **keywords, cache=state)
             x, state, memory = out
-            states.append(LayerState(state, layer.state) if layer.state else state)
+            return x, LayerState(state, layer.state) if layer.state else state, memory
+
+        # Layers of one config then share a trace. A plug-in may send values from one to the next.
+        shared = isinstance(x, jax.core.Tracer) and not plugins_of(self.config)
+        layer: Any = jax.jit(call, static_argnums=0) if shared else call
+        states, memories = [], []
+        for i, config in enumerate(layer_configs(self.config)):
+            memory = None if cache.memory is None else cache.memory[i]
+            x, state, memory = layer(config, jnp.int32(i), params[i], x, cache.layers[i], memory)
+            states.append(state)
             memories.append(memory)
         # Under jit an overflow cannot raise, and JAX would overwrite the last slots in silence.
         x = jnp.where(cache.index > cache.capacity, jnp.nan, x)
         return x, cache.replace(  # type: ignore[attr-defined]
             layers=tuple(states),
             memory=None if memories[0] is None else tuple(memories),
-            memory_mask=keywords["memory_mask"],
         )
 
 

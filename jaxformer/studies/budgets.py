@@ -34,7 +34,7 @@ class Budget:
     def of(cls, job: PreparedRun) -> "Budget":
         """Counted from the model's shapes and from batches of its data, without compiling."""
         batches, counts = job.train_batches(), list[float]()
-        for step in range(min(max(int(batches.steps_per_epoch), _FEWEST_BATCHES), _MOST_BATCHES)):
+        for step in range(int(np.clip(batches.steps_per_epoch, _FEWEST_BATCHES, _MOST_BATCHES))):
             counts.append(float(job.task.count_tokens(batches.batch(step))))
             if len(counts) == _FEWEST_BATCHES and len(set(counts)) == 1:
                 break

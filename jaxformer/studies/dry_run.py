@@ -1,6 +1,7 @@
 """`ablate --dry-run`: what a study would train and what that would cost. It writes nothing."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -110,11 +111,12 @@ def _scoring_flops(variant: Variant) -> float:
     """One forward pass over the held-out splits."""
     job, budget = variant.job, variant.budget
     train = job.config.train
-    steps = sum(
-        split.train_batches(
-            batch_size=train.batch_size, batch_tokens=train.batch_tokens, seed=0
-        ).steps_per_epoch
-        for name, split in job.task.corpus.splits.items()
-        if name != "train"
-    )
+
+    def steps_over(split: Any) -> float:
+        sizes = {"batch_size": train.batch_size, "batch_tokens": train.batch_tokens}
+        epoch = split.train_batches(**sizes, seed=0).steps_per_epoch
+        # Generated data never repeats in training, but is scored on a fixed number of rows.
+        return epoch if math.isfinite(epoch) else split.examples / train.batch_size
+
+    steps = sum(steps_over(own) for name, own in job.task.corpus.splits.items() if name != "train")
     return steps * budget.tokens_per_step * budget.flops_per_token / 3

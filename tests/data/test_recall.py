@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxformer as jf
 from jaxformer.config import DataConfig, from_dict
 from jaxformer.data import Tokenizer, prepare
 from jaxformer.distributed.mesh import BatchSharder, build_mesh
@@ -85,3 +86,13 @@ def test_accuracy_and_loss_count_the_answers_only():
 def test_refusals(changes, message):
     with pytest.raises(InputError, match=message):
         corpus(**changes)
+
+
+def test_the_study_preset_is_planned_and_run_though_its_epoch_never_ends(tmp_path):
+    settings = {"train.steps": 2, "optimizer.name": "adamw", "seeds": 1, "learning_rates": None}
+    settings |= {f"variants.{name}": None for name in ("two-layers", "window-16", "gated-delta")}
+    settings["variants.narrow.model"] = {"layers": 1, "window": 2}
+    plan = jf.ablate("recall", settings, out=tmp_path, dry_run=True)
+    assert [run["epochs"] for run in plan["runs"]] == [0, 0] and plan["seconds"] > 0
+    results = jf.ablate("recall", settings, out=tmp_path)
+    assert [row["tokens"] for row in results["variants"]] == [plan["runs"][0]["tokens"]] * 2
