@@ -1,4 +1,4 @@
-"""Draws a study's forest plot from its results.json, as the manual shows it."""
+"""Draws a study's forest plot, or a ladder's curves, from its results.json for the manual."""
 
 import argparse
 import itertools
@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jaxformer.reports.ladder_figures import scaling_plot
 from jaxformer.reports.study_figures import forest_plot
 from jaxformer.reports.style import png_bytes
 from jaxformer.studies.statistics import compare
@@ -34,6 +35,7 @@ if __name__ == "__main__":
         row |= {"differences": [], "standard_deviation": None} | row
         row |= {"warnings": [], "skipped_steps": 0} | row
     results.setdefault("effects", [])
-    options.png.write_bytes(png_bytes(forest_plot(results)))
+    draw = scaling_plot if results.get("scaling") else forest_plot
+    options.png.write_bytes(png_bytes(draw(results)))
     if options.steps:
         print_steps(results)

@@ -33,8 +33,8 @@ def scaling_plot(results: Results) -> Figure:
     _draw_multipliers(gains, results["scaling"], ended, looks[1:])
     style.add_legend(figure, handles, [row["name"] for row in results["variants"]])
     figure.supxlabel(
-        "Left: small dots are single seeds. Right: bars are 95% intervals over seeds, and hollow "
-        "points rest on extrapolation.",
+        "Left: small dots are single seeds. Right: bars are 95% intervals over seeds, hollow "
+        "points are extrapolated, and triangles are off the scale.",
         color=style.MUTED,
         fontsize=9,
     )
