@@ -29,7 +29,7 @@ def packed_specs(weights: Any, dtype: str) -> Any:
         order = [*range(len(spec.shape) - 2), *((-2, -1) if table else (-1, -2))]
 
         def part(kept: list[int], kind: Any) -> Any:
-            shape, axes = (tuple(each[i] for i in kept) for each in (spec.shape, spec.axes))
+            shape, axes = tuple(spec.shape[i] for i in kept), tuple(spec.axes[i] for i in kept)
             return dataclasses.replace(spec, shape=shape, axes=axes, dtype=jnp.dtype(kind))
 
         if dtype == "bfloat16":
