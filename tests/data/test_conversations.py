@@ -43,7 +43,7 @@ def text_of(tokenizer, ids):
     return "".join(tokenizer.pieces(ids))
 
 
-SHARED = [{"from": "human", "value": "Add\n1 2"}, {"from": "gpt", "value": "3"}]
+SHARED = [{"from": " Human ", "value": "Add\n1 2"}, {"from": "gpt", "value": "3"}]
 ASKED, SAID = [{"role": "user", "content": "Add\n1 2"}], [{"role": "assistant", "content": "3"}]
 PARTS = [{"role": "User", "content": [{"type": "text", "text": "Add\n1 2"}]}, *SAID]
 

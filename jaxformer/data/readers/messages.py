@@ -75,4 +75,5 @@ def _message(given: Any, column: str, where: str) -> dict[str, Any]:
             f"{where}: {column!r} holds {given!r:.60}, where a message belongs. Write each as "
             '{"role": "user", "content": "some text"}, or name a column in data.text_column.'
         )
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+    role = role.strip().lower()
+    return {"role": _ROLES.get(role, role), "content": content}
