@@ -8,7 +8,8 @@ base:
   optimizer: {name: muon, embedding_rate_scale: 4, schedule: linear, decay_fraction: 0.6}
 seeds: 3
 margin: 0.02
-learning_rates: [7.5e-3, 1.5e-2, 3e-2, 6e-2]
+# A rate of 0.06 wins some of the short runs, but costs the full model 0.09 bits in the long ones.
+learning_rates: [7.5e-3, 1.5e-2, 3e-2]
 keep_weights: false
 sizes:
   small: {model.width: 24, train.steps: 250}

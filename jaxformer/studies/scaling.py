@@ -18,8 +18,8 @@ from jaxformer.studies.statistics import ALPHA, Rules, holm
 FEWEST_TO_PREDICT = 4
 _FEWEST_FOR_A_SLOPE = 3
 _ROUNDING = 1e-9
-# How far beyond the control's runs, in compute, a size may be matched and still count in a slope.
-# Further out, an error in the curve's shape would pass for a trend.
+# A trend must also show without the sizes that are matched further than this, in compute, beyond
+# the control's runs. Out there, an error in the curve's shape would pass for a trend.
 _REACH = 1.5
 
 
@@ -76,14 +76,24 @@ class _Gain:
 
     slope: its change for each tenfold of compute.
     drift: its change over the whole ladder, in units of the loss.
+    near_slope, near_drift: the same, without the sizes that are far extrapolated.
     """
 
     sizes: list[_Estimate]
     overall: _Estimate
     slope: _Estimate
     drift: _Estimate
+    near_slope: _Estimate
+    near_drift: _Estimate
     extrapolated: list[bool]
     note: str | None
+
+    def p_sloped(self) -> float:
+        agree = self.slope.value * self.near_slope.value > 0
+        return max(self.slope.p_value(), self.near_slope.p_value()) if agree else 1.0
+
+    def p_steady(self, margin: float | None) -> float:
+        return max(self.drift.p_within(margin), self.near_drift.p_within(margin))
 
     def to_json(self) -> dict[str, Any]:
         sizes = [size.factor() for size in self.sizes]
@@ -97,9 +107,9 @@ def scaling(pairs: Sequence[tuple[Series, Series]], rules: Rules) -> list[dict[s
     """For each variant and its control: the multipliers in FLOPs and in `time`, and the trend."""
     gains = [_gain(own.loss, own.flops, other.loss, other.flops, rules) for own, other in pairs]
     # Each kind of claim has its error rate held over all the variants.
-    slopes = holm([gain.slope.p_value() for gain in gains])
+    slopes = holm([gain.p_sloped() for gain in gains])
     firsts, lasts = (holm([gain.sizes[end].p_value() for gain in gains]) for end in (0, -1))
-    steady = holm([gain.drift.p_within(rules.margin) for gain in gains])
+    steady = holm([gain.p_steady(rules.margin) for gain in gains])
     rows = []
     for i, (gain, (own, other)) in enumerate(zip(gains, pairs, strict=True)):
         shown = (p[i] < ALPHA for p in (slopes, firsts, lasts, steady))
@@ -166,13 +176,15 @@ def _gain(
     near = (least / _REACH <= matched) & (matched <= most * _REACH)
 
     def statistics(means: np.ndarray) -> np.ndarray:
-        logs, x = multipliers(means), np.log(means[3, near])
-        overall = logs[measured].mean() if measured.any() else np.nan
-        slope = np.nan
-        if measured.all() and near.sum() > 1:
-            x -= x.mean()
-            slope = logs[near] @ x / (x @ x)
-        return np.array([*logs, overall, slope * math.log(10), slope * np.ptp(means[2])])
+        logs = multipliers(means)
+        found = [*logs, logs[measured].mean() if measured.any() else np.nan]
+        for sizes in (measured, near):
+            slope = np.nan
+            if measured.all() and sizes.sum() > 1:
+                x = np.log(means[3, sizes])
+                slope = logs[sizes] @ (x - x.mean()) / (x.var() * len(x))
+            found += [slope * math.log(10), slope * np.ptp(means[2])]
+        return np.array(found)
 
     # A seed is left out at every size and in both variants at once, which keeps their pairing.
     values = statistics(means)
@@ -181,14 +193,14 @@ def _gain(
         used = np.flatnonzero(has.any((0, 1)))
         again = np.array([statistics(_mean(np.delete(arrays, seed, 2))) for seed in used])
         errors = np.sqrt((len(used) - 1) * again.var(0)).round(12)
-    *sizes, overall, slope, drift = (
+    *sizes, overall, slope, drift, near_slope, near_drift = (
         _Estimate(float(value), float(error), max(int(seeds), 2), rules.max_seeds)
         for value, error in zip(values, errors, strict=True)
     )
     span = means[2, trained]
     beyond = [not (span.size and span.min() <= own <= span.max()) for own in means[0]]
     note = _note(means, measured, near, errors, seeds)
-    return _Gain(sizes, overall, slope, drift, beyond, note)
+    return _Gain(sizes, overall, slope, drift, near_slope, near_drift, beyond, note)
 
 
 def _note(

@@ -76,7 +76,9 @@ def test_a_curve_that_bends_beyond_the_runs_makes_no_trend():
     own.loss[0] += 0.3
     found = judged(own, control)
     assert found["sizes"][0]["multiplier"] < 0.35 and found["trend"] == "inconclusive"
-    assert found["slope"] == pytest.approx(1, abs=0.05)
+    assert found["slope_interval"][0] > 1
+    dips = judged(series([0.6, 0.3, 0.6], 0.002, 6, rng=rng), control)
+    assert dips["trend"] == "inconclusive"
 
     far_behind = judged(series([0.01, 0.02, 0.04], 0.002, 6, rng=rng), control)
     assert far_behind["trend"] == "inconclusive" and "too far outside" in far_behind["note"]
