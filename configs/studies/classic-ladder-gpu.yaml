@@ -9,6 +9,7 @@ seeds: 5
 margin: 0.02
 tokens_per_parameter: 20
 learning_rates: [3.75e-3, 7.5e-3, 1.5e-2, 3e-2, 6e-2]
+sweep_each_size: true
 keep_weights: false
 sizes:
   width-48: {model.width: 48}

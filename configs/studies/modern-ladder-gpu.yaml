@@ -14,6 +14,7 @@ margin: 0.02
 equal: flops
 tokens_per_parameter: 16
 learning_rates: [3.75e-3, 7.5e-3, 1.5e-2, 3e-2, 6e-2]
+sweep_each_size: true
 keep_weights: false
 sizes:
   width-64: {model: {width: 64, heads: 2}, variants.experts.model.ffn_width: 85}

@@ -41,6 +41,7 @@ class StudyConfig:
     max_seeds: Count | None = None
     margin: Positive | None = None
     learning_rates: tuple[Positive, ...] | None = None
+    sweep_each_size: bool = False
     metric: str | None = None
     split: Literal["valid", "test"] = "valid"
     batch_seeds: bool | None = None

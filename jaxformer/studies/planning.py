@@ -100,7 +100,7 @@ def _plan(name: str, study: Study, size: Size, smallest: Size, metric: str) -> P
     config, variants, baseline = study.config, size.variants, size.variants[0].job
     notes = list(dict.fromkeys(note for v in variants for note in v.job.task.corpus.notes))
     references = baseline.task.references(config.split)
-    tunes_once = size is not smallest and config.learning_rates
+    tunes_once = size is not smallest and config.learning_rates and not config.sweep_each_size
     return Plan(
         name=name,
         metric=metric,

@@ -108,6 +108,7 @@ class StudyRuns:
                 f"Every variant is set against {baseline} here, a choice made after the study "
                 "began. The error rates do not allow for trying several baselines."
             )
+        variants = _with_rate_warnings(variants)
         seeds = max(wanted.values(), key=len)
         replay = baseline is None and not missing
         return as_json(
@@ -227,6 +228,26 @@ def _with_budget_warnings(
         )
         for v in variants
     ]
+
+
+def _with_rate_warnings(variants: list[summary.VariantRuns]) -> list[summary.VariantRuns]:
+    """Two rates that score alike in a short run can be far apart in a long one."""
+    control = summary.controls({variant.name: variant.against for variant in variants})
+    named = {variant.name: variant for variant in variants}
+
+    def warned(own: summary.VariantRuns) -> summary.VariantRuns:
+        other = named.get(control.get(own.name) or "", own)
+        if own.learning_rate == other.learning_rate or not (own.rate_from or other.rate_from):
+            return own
+        warning = (
+            f"Its learning rate is {own.learning_rate:g} and its control's {other.learning_rate:g}"
+            f", from the sweep at the size {own.rate_from or other.rate_from}. muP does not carry "
+            "a rate to a longer training, so the rates may explain the difference. To find out, "
+            "set sweep_each_size=true."
+        )
+        return dataclasses.replace(own, warnings=[*own.warnings, warning])
+
+    return list(map(warned, variants))
 
 
 def _mixed_hardware(results: list[Result]) -> list[str]:

@@ -89,6 +89,25 @@ def test_with_mup_only_the_smallest_size_sweeps(base_width, sweeps, ladder, pret
     assert [size["variants"][0]["learning_rate"] for size in results["sizes"]] == [0.02] * 3
 
 
+def test_a_rate_that_suits_only_short_runs_is_flagged_and_can_be_swept_again(
+    ladder, pretend, tmp_path
+):
+    def score(config):  # The variants are alike, but for the baseline's luck in its short runs.
+        lucky = config.train.steps == 100 and config.model.heads > 1
+        detuned = abs(config.optimizer.learning_rate - (0.04 if lucky else 0.02))
+        return 1 + 20 / config.train.steps + config.seed % 7 / 1000 + detuned
+
+    pretend(score)
+    settings = {"model.base_width": 16, "learning_rates": [0.02, 0.04]}
+    carried = jf.ablate(ladder, settings, out=tmp_path)
+    assert rows(carried)["one-head"]["difference"] == pytest.approx(-0.02)
+    assert "is 0.02 and its control's 0.04" in rows(carried)["one-head"]["warnings"][0]
+    assert not rows(carried["sizes"][0])["one-head"]["warnings"]
+
+    swept = rows(jf.ablate(ladder, settings | {"sweep_each_size": True}, out=tmp_path))["one-head"]
+    assert (swept["difference"], swept["warnings"]) == (0, [])
+
+
 def test_shards_of_a_ladder_end_with_the_whole_report(ladder, pretend, tmp_path):
     ran = pretend(law)
     assert jf.ablate(ladder, out=tmp_path, shard="1/2")["missing_runs"] == 6
