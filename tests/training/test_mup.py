@@ -9,6 +9,7 @@ from flax.traverse_util import flatten_dict
 import jaxformer as jf
 from jaxformer.analysis import coordinate_check
 from jaxformer.analysis.checks.coordinates import coordinates
+from jaxformer.api.resolve import without_data
 from jaxformer.config import OptimizerConfig
 from jaxformer.models import init_params, weight_specs
 from jaxformer.nn import Projection
@@ -96,4 +97,12 @@ def test_the_coordinate_check_passes_with_mup_and_catches_what_breaks_it():
     config = SMALL.replace(base_width=32)
     assert coordinates(jf.LanguageModel(config)).status == "passed"
     assert coordinates(jf.LanguageModel(config.replace(ffn="careless"))).status == "failed"
-    assert max(coordinate_check(jf.LanguageModel(SMALL))["slopes"].values()) > 0.8
+    assert max(coordinate_check(jf.LanguageModel(SMALL))["slopes"].values()) > 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["translation-tiny", "classification-tiny"])
+def test_the_coordinate_check_passes_the_other_families(preset):
+    _, model = without_data(preset, ["model.base_width=32"])
+    finding = coordinates(model)
+    assert finding.status == "passed", finding.evidence

@@ -1,4 +1,4 @@
-"""muP's coordinate check: after a few large steps, no activation's size depends on the width."""
+"""muP's coordinate check: after a few steps, no activation's size depends on the width."""
 
 import functools
 import math
@@ -21,8 +21,12 @@ from jaxformer.errors import InputError
 from jaxformer.models import Model, count_params, init_params, param_shapes, weight_specs
 from jaxformer.nn import mup
 
-LIMIT = 0.2
-_STEPS, _RATE, _ROWS, _LENGTH, _VOCABULARY = 10, 1e-2, 8, 16, 64
+# A stray root of the width gives a slope of 0.5, and a matrix that muP misses gives more.
+LIMIT = 0.3
+# At a lower rate the initial logits, which rightly shrink with the width, would still dominate. At
+# a higher one attention turns chaotic, and its size depends more on the seed than on the width.
+_RATE = 2e-3
+_STEPS, _SEEDS, _ROWS, _LENGTH, _VOCABULARY = 10, 3, 8, 16, 64
 _NARROWEST, _MULTIPLES, _MOST_PARAMETERS = 64, (1, 3, 8), 150_000_000
 # What grows in proportion to the width. The size of a head stays as it is.
 _HEADS = ("heads", "kv_heads", "decoder_heads", "gated_delta.key_heads", "gated_delta.value_heads")
@@ -32,7 +36,7 @@ _MEASURED = re.compile(r"logits|\w+\.\d+\.(input|output|\w+\.update)")
 
 
 def coordinate_check(model: Model) -> dict[str, Any]:
-    """Trains shallow copies of the model at three widths, for 10 steps of Adam at a large rate.
+    """Trains shallow copies of the model at three widths, for 10 steps of Adam on 3 seeds.
 
     Returns their `widths`, each activation's mean absolute `sizes` at those, and the `slopes` of
     size against width on log axes. Under muP the slopes are near 0.
@@ -47,9 +51,12 @@ def coordinate_check(model: Model) -> dict[str, Any]:
     length = min(_LENGTH, model.config.max_len)
     subject = Subject(models[0], None, _ROWS, length)
     batch = random_batch(subject)
-    found = [jax.device_get(_sizes_after_training(each, *batch)) for each in models]
+    found = [[_sizes_after_training(each, *batch, s) for s in range(_SEEDS)] for each in models]
     widths = [each.config.width for each in models]
-    sizes = {name: [float(each[name]) for each in found] for name in found[0]}
+    sizes = {
+        name: [float(np.mean([seed[name] for seed in each])) for each in found]
+        for name in found[0][0]
+    }
     with np.errstate(divide="ignore", invalid="ignore"):
         logs, centred = np.log(list(sizes.values())), np.log(widths) - np.log(widths).mean()
         slopes = dict(zip(sizes, (logs @ centred / (centred @ centred)).tolist(), strict=True))
@@ -97,7 +104,9 @@ def _grown(values: Mapping[str, Any], ratio: float) -> dict[str, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _sizes_after_training(model: Model, inputs: Any, labels: jax.Array) -> dict[str, jax.Array]:
+def _sizes_after_training(
+    model: Model, inputs: Any, labels: jax.Array, seed: int
+) -> dict[str, jax.Array]:
     factors = jax.tree.map(lambda weight: mup.factors(model.config, weight), weight_specs(model))
     adam = optax.scale_by_adam()
 
@@ -111,6 +120,6 @@ def _sizes_after_training(model: Model, inputs: Any, labels: jax.Array) -> dict[
         sizes = {name: jnp.abs(x).mean() for name, x in seen.items() if _MEASURED.fullmatch(name)}
         return (params, state), sizes
 
-    params = init_params(model, jax.random.key(0))
+    params = init_params(model, jax.random.key(seed))
     _, sizes = jax.lax.scan(step, (params, adam.init(params)), length=_STEPS + 1)
     return {name: each[-1] for name, each in sizes.items()}
