@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from jaxformer.config import RunConfig
+from jaxformer.config import ModelConfig, RunConfig
 from jaxformer.data import LABELLED_TEXTS
 from jaxformer.data.warnings import listing
 from jaxformer.models import Classifier, Encoder, param_shapes
@@ -24,6 +24,9 @@ from jaxformer.tasks.task import (
 )
 
 logger = logging.getLogger(__name__)
+
+# These families' classifiers have a pooler that their encoders lack. An export needs it.
+_TWO_LAYER_HEADS = ("roberta", "xlm-roberta", "distilbert")
 
 
 class Classification(Task):
@@ -52,6 +55,13 @@ class Classification(Task):
     @staticmethod
     def count_tokens(batch: Any) -> jax.Array:
         return batch["mask"].sum()
+
+    @staticmethod
+    def inherit_model(parent: RunConfig) -> ModelConfig:
+        trained = parent.task == Classification.name and parent.data.train is not None
+        if parent.model.hf_model_type in _TWO_LAYER_HEADS and not trained:
+            return parent.model.replace(pooler=True)
+        return parent.model
 
     @classmethod
     def check_parent(cls, config: RunConfig, parent: type[Task]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 import jax
 import numpy as np
 
-from jaxformer.config import RunConfig
+from jaxformer.config import ModelConfig, RunConfig
 from jaxformer.data import Batch, Corpus, DataFormat, prepare
 from jaxformer.errors import InputError
 from jaxformer.models import Model, weight_specs
@@ -117,6 +117,11 @@ class Task(abc.ABC):
     def count_tokens(batch: Any) -> jax.Array:
         """How many tokens a batch trains on."""
         return batch["weights"].sum()
+
+    @staticmethod
+    def inherit_model(parent: RunConfig) -> ModelConfig:
+        """The architecture that a run of this task takes from its `init_from`."""
+        return parent.model
 
     @classmethod
     def check_parent(cls, config: RunConfig, parent: type["Task"]) -> None:

@@ -89,7 +89,8 @@ def inherit(settings: Settings, parent: RunConfig | None = None) -> Settings:
     if settings.get("task") == parent.task:
         data["prefix"] = parent.data.prefix
     given = flatten({"model": settings.get("model") or {}})
-    own = merge({"model": to_dict(parent.model)}, given)
+    task = TASKS.get(str(settings.get("task")), Task)
+    own = merge({"model": to_dict(task.inherit_model(parent))}, given)
     return settings | own | {"data": data | (settings.get("data") or {})}
 
 

@@ -68,6 +68,7 @@ def test_what_does_not_suit_is_refused(tiny, parent, tmp_path):
         jf.train(tiny(**source, **{"model.layers": 2}), out=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_run_inherits_lowercasing_and_outlives_its_parent(tiny, tmp_path):
     jf.train(tiny(**{"data.lowercase": True}), out=tmp_path / "parent")
     settings = tiny(init_from=str(tmp_path / "parent"))

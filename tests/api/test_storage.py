@@ -18,6 +18,7 @@ def padded(rows):
     return ids, mask
 
 
+@pytest.mark.slow
 def test_a_custom_loss_in_the_users_own_loop_trains_a_translator(tmp_path, cli):
     tokenizer = jf.Tokenizer.train("char", [*PAIRS, *PAIRS.values()], task="translation")
     model = jf.Seq2Seq(SMALL.replace(vocab_size=tokenizer.vocab_size, width=32))

@@ -136,6 +136,7 @@ def test_ids_are_those_of_transformers(name, tmp_path):
     assert scored.replace(" ", "") == f"Four.{end}Yes,café.{end}"
 
 
+@pytest.mark.slow
 def test_a_run_is_scored_on_its_answers_and_then_chats(tiny, write, tmp_path):
     pairs = {"hot": "cold", "up": "down"}
     path = write("a.jsonl", records(*({"question": q, "answer": a} for q, a in pairs.items())))

@@ -88,6 +88,7 @@ def test_refusals(changes, message):
         corpus(**changes)
 
 
+@pytest.mark.slow
 def test_the_study_preset_is_planned_and_run_though_its_epoch_never_ends(tmp_path):
     settings = {"train.steps": 2, "optimizer.name": "adamw", "seeds": 1, "learning_rates": None}
     settings |= {f"variants.{name}": None for name in ("two-layers", "window-16", "gated-delta")}

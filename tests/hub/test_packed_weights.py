@@ -48,6 +48,7 @@ def test_an_id_outside_an_int8_table_is_not_clamped(models, random_variables):
     assert jnp.isnan(jax.jit(model.apply)({"params": params}, jnp.array([[1, 999]]))[0, 1]).all()
 
 
+@pytest.mark.slow
 def test_a_run_loads_in_int8_for_every_use(tiny, tmp_path):
     run, int8 = tmp_path / "run", ["runtime.weights=int8"]
     result = jf.train(tiny(), out=run, progress=False)

@@ -166,6 +166,7 @@ def test_an_accelerator_batches_seeds_only_if_that_measures_faster(
 @pytest.mark.parametrize(
     ("task", "metric"), [("classification", "accuracy"), ("translation", "bleu")]
 )
+@pytest.mark.slow
 def test_the_other_tasks(task, metric, tiny, tmp_path):
     base = tiny(task, **{"decoding.beam_size": 1})
     results = jf.ablate({"base": base, "seeds": 2, "variants": {"full": {}}}, out=tmp_path)
