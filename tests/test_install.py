@@ -16,9 +16,13 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_main_job_runs_from_an_installed_copy(source, tmp_path):
     clone, site, work = tmp_path / "clone", tmp_path / "site", tmp_path / "work"
-    shutil.copytree(
-        ROOT, clone, ignore=shutil.ignore_patterns(".*", "runs", "__pycache__", "tests")
-    )
+
+    def left_out(folder, names):  # The package has a `runs` of its own.
+        top = ["runs", "tests"] if Path(folder) == ROOT else []
+        return shutil.ignore_patterns(".*", "__pycache__", *top)(folder, names)
+
+    shutil.copytree(ROOT, clone, ignore=left_out)
+    shutil.copy(ROOT / ".gitignore", clone)  # It decides what a build and a commit leave out.
     pip = [sys.executable, "-m", "pip", "--quiet"]
     if source == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, clone], check=True)
