@@ -136,7 +136,10 @@ def their_model(torch, transformers):
         for key, tensor in model.state_dict().items():
             if not (name == "MarianMTModel" and "embed_positions" in key):
                 is_gain = tensor.ndim == 1 and key.endswith("weight")
-                tensor.normal_(float(is_gain), 0.25)
+                # Qwen3-Next stores most gains as offsets from 1. Around 2, they would magnify
+                # float32's rounding past the tolerance.
+                offset = name.startswith("Qwen3Next") and "linear_attn" not in key
+                tensor.normal_(float(is_gain and not offset), 0.25)
         return model
 
     return make
