@@ -103,7 +103,9 @@ DECODERS = {
         | {"num_hidden_layers": 4, "layer_types": [LINEAR, LINEAR, FULL, LINEAR]}
         | {"mlp_only_layers": [0], "shared_expert_intermediate_size": 11}
         | {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}
-        | {"linear_key_head_dim": 5, "linear_value_head_dim": 7, "partial_rotary_factor": 0.4},
+        | {"linear_key_head_dim": 5, "linear_value_head_dim": 7, "partial_rotary_factor": 0.4}
+        # A head's output can be near 0, where a tiny epsilon lets its norm magnify rounding.
+        | {"rms_norm_eps": 1e-3},
     ),
 }
 ENCODERS = {
