@@ -156,14 +156,15 @@ class Checkpoints:
                     raise RunError(
                         f"Could not read step {step} in {self.folder}: {_first_line(error)}. The "
                         "checkpoint may well be sound, and is left as it is. Check the memory, "
-                        "the permissions and the network, then try again."
+                        "the permissions and the network, then try again. To go on from an "
+                        "earlier checkpoint, move that step's folder elsewhere."
                     ) from None
                 damage = _first_line(error)
         if hosts.anywhere(damage is not None):
             raise _Damaged(next(filter(None, hosts.exchange(damage))))
-        sums = info.pop("checksums")
+        sums = info.pop("checksums", {})
         for name, tree in trees.items():
-            if checksum(tree) != sums[name]:
+            if checksum(tree) != sums.get(name):
                 raise _Damaged(f"the {name} do not match their checksum")
         return trees, info
 
@@ -285,11 +286,16 @@ def _proves_damage(error: BaseException) -> bool:
     undecodable = "(FAILED_PRECONDITION|INVALID_ARGUMENT).*(Zstd-compressed|ZSTD_decompress)"
     if re.match(f"DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|{undecodable}", str(error)):
         return True
+    # An index file arrived and is not one. The status is then the decoder's, or is left out.
+    if re.search("Error decoding (b-tree node|manifest|version tree node): ", str(error)):
+        return True
     return error.__cause__ is not None and _proves_damage(error.__cause__)
 
 
 def _first_line(error: BaseException) -> str:
     if type(error) is Exception and error.__cause__:  # Orbax's wrapper only names the array.
         error = error.__cause__
-    text = str(error).strip().split("\n")[0].split(" [source locations")[0]
-    return text[:400].rstrip(".") or type(error).__name__
+    text = re.split(r"\n| \[source locations| \[tensorstore_spec", str(error).strip())[0]
+    if len(text) > 400:  # TensorStore names the cause last, after several paths.
+        text = f"{text[:200]} ... {text[-200:]}"
+    return text.rstrip(".") or type(error).__name__

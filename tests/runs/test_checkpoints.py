@@ -92,6 +92,18 @@ def test_a_damaged_checkpoint_is_set_aside_whole(file, harm, folder, contents):
     assert sorted(contents(folder.parent / "damaged" / "checkpoints-2").values()) == before
 
 
+@pytest.mark.parametrize("file", ["params/manifest.ocdbt", "params/d/*", "info/metadata"])
+def test_a_flipped_bit_anywhere_in_an_index_is_damage(file, folder):
+    """Which decoder notices it, and in what words, depends on the place."""
+    (path,) = (folder / "2").glob(file)
+    sound = path.read_bytes()
+    for place in range(0, len(sound), 3):
+        data = bytearray(sound)
+        data[place] ^= 1 << place % 8
+        path.write_bytes(data)
+        assert Checkpoints(folder).sound_params(2, weights(0)) is None, place
+
+
 def test_a_step_that_is_damaged_twice_keeps_both_copies(written, folder):
     for _ in range(2):
         shutil.copytree(written / "2", folder / "2", dirs_exist_ok=True)
