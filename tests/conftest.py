@@ -4,12 +4,18 @@ import os
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 # Tests spend their time compiling tiny programs, so compile fast, and once for all runs.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+_flags = ["--xla_backend_optimization_level=0"]
+if version("jaxlib").startswith("0.10."):
+    # The older code generator takes a third of the time. Later releases have only the newer one,
+    # which CI's `newest` stage therefore covers.
+    _flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *_flags])
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "jax")
 )

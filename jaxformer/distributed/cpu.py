@@ -29,7 +29,14 @@ def micro_batches(rows: int, tokens: int) -> int:
 
 def init_compiler_options(parameters: int) -> dict[str, Any]:
     """How to compile a model's initialisation, which runs once."""
-    return {"xla_backend_optimization_level": 0} if parameters < _SMALL_MODEL else {}
+    if parameters >= _SMALL_MODEL:
+        return {}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if jax.__version_info__[:2] == (0, 10):
+        # The older code generator draws the same bits and compiles in half the time. Later
+        # releases of JAX refuse to be asked for it.
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    return options
 
 
 def keep_freed_memory() -> None:
