@@ -96,6 +96,8 @@ class Handler(server.RequestHandler):
                 return self.answer(412)
             if query.get("ifGenerationNotMatch") == self.generation:
                 return self.answer(304)
+            if method == "DOWNLOAD" and self.starts_past_the_end(name):
+                return self.answer(416)
             if query.get("uploadType") == "media":
                 return self.answer(200, emulator.put(name, body))
             connection, self.rfile, self.wfile = self.wfile, io.BytesIO(body), io.BytesIO()
@@ -105,6 +107,11 @@ class Handler(server.RequestHandler):
 
     do_GET = do_POST = do_PUT = do_DELETE = serve
     generation = "0"
+
+    def starts_past_the_end(self, name):
+        """HTTP refuses such a range, where the library would send one that runs backwards."""
+        start = re.match(r"bytes=(\d+)-", self.headers.get("Range", ""))
+        return start and int(start[1]) >= len(self.storage.get_file(BUCKET, name))
 
     def answer(self, status, value=None):
         error = {"error": {"code": status, "message": http.HTTPStatus(status).phrase}}

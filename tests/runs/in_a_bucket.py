@@ -12,13 +12,15 @@ import sys
 import types
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 import yaml
 
 import jaxformer as jf
 from jaxformer.config import read_settings
 from jaxformer.paths import as_path, mirror
-from jaxformer.runs.checkpoints import saved_steps
+from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.metrics import read_rows
 from tests.runs.emulator import Emulator
 
@@ -148,6 +150,21 @@ def test_a_damaged_checkpoint_is_set_aside(settings, unfinished, on_disk, bucket
         n.replace("damaged/checkpoints-", "checkpoints/"): v for n, v in aside.items()
     } == newest
     assert same_weights(f"gs://lab/{unfinished}", on_disk)
+
+
+@pytest.mark.parametrize("length", [0, 1, 100])
+@pytest.mark.parametrize("file", ["manifest.ocdbt", "d/", "ocdbt.process_0/d/"])
+def test_an_object_that_is_cut_short_is_damage(file, length, bucket):
+    """A server refuses a range that starts too late, and shortens one that only ends too late."""
+    weights = {"kernel": jax.device_put(np.random.default_rng(0).random((40, 40), np.float32))}
+    folder = f"cut {len(bucket.objects())}"
+    checkpoints = Checkpoints(f"gs://lab/{folder}", keep=1)
+    checkpoints.save(1, {"params": weights}, {})
+    checkpoints.verify(1, weights)
+    stored = bucket.objects(f"{folder}/1/params/{file}")
+    name = max(stored, key=lambda name: len(stored[name]))
+    bucket.put(name, stored[name][:length])
+    assert checkpoints.sound_params(1, weights) is None
 
 
 def test_a_failed_upload_of_the_log_does_not_end_training(settings, on_disk, bucket, caplog):
