@@ -23,6 +23,7 @@ from jaxformer.paths import as_path, mirror
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.metrics import read_rows
 from tests.runs.emulator import Emulator
+from tests.runs.test_checkpoints import ARRAY
 
 ACCIDENTS = Path(__file__).parent.parent / "plugins" / "accidents.py"
 
@@ -141,7 +142,7 @@ def test_an_outage_while_restoring_removes_nothing(file, fault, settings, unfini
 
 def test_a_damaged_checkpoint_is_set_aside(settings, unfinished, on_disk, bucket, same_weights):
     newest = bucket.objects(f"{unfinished}/checkpoints/8/")
-    name = max((name for name in newest if "/d/" in name), key=lambda name: len(newest[name]))
+    name = next(name for name, data in newest.items() if data.startswith(ARRAY))
     newest[name] = newest[name][:100]
     bucket.put(name, newest[name])
     jf.train(settings, out=f"gs://lab/{unfinished}")

@@ -12,6 +12,7 @@ from jaxformer.paths import as_path
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 
 AWKWARD = "run [v2] **?{a} 实验"
+ARRAY = b"\x28\xb5\x2f\xfd"  # Zstandard's magic number, with which a stored array begins.
 
 
 def weights(step):

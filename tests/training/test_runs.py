@@ -22,6 +22,7 @@ from jaxformer.runs.checkpoints import Checkpoints
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.prefetch import Prefetcher
 from jaxformer.training.trainer import Trainer
+from tests.runs.test_checkpoints import ARRAY
 
 
 @pytest.fixture(scope="module")
@@ -135,10 +136,11 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_last_good_one(
     if damage == "half written":
         (newest / "commit_success.txt").unlink()
     else:
-        largest = max((newest / "params").rglob("d/*"), key=lambda path: path.stat().st_size)
-        data = bytearray(largest.read_bytes())
-        data[len(data) // 2] ^= 1
-        largest.write_bytes(data if damage == "one bit" else data[:100])
+        # Arrays fall into files by chance, between old indexes that nothing reads again.
+        file = next(p for p in newest.glob("params/*/d/*") if p.read_bytes().startswith(ARRAY))
+        data = bytearray(file.read_bytes())
+        data[500] ^= 1
+        file.write_bytes(data if damage == "one bit" else data[:100])
     jf.train(tiny(), out=copy)
     assert ("step 8 is damaged" in caplog.text) == (damage != "half written")
     assert same_weights(copy, unbroken)
