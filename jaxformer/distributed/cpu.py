@@ -40,13 +40,18 @@ def init_compiler_options(parameters: int) -> dict[str, Any]:
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from handing a step's scratch memory back, to be faulted in again next step."""
+    """Stops glibc from handing a step's scratch memory back, to be faulted in again next step.
+
+    Call it before JAX first uses a device.
+    """
     if platform.libc_ver()[0] != "glibc":
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
     mallopt(-3, 2**30)  # M_MMAP_THRESHOLD
-    mallopt(-8, 1)  # M_ARENA_MAX: only the main arena can hold blocks above 64 MB.
+    # Only the main thread's arena keeps blocks above 64 MB, so that thread must launch the step.
+    # One arena for all threads would keep them too, but XLA's kernels then queue for its lock.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def release_compiler_memory() -> None:
