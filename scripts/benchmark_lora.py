@@ -54,9 +54,11 @@ def ours(options: argparse.Namespace, folder: Path) -> Step:
 
     def step(number: int) -> float:
         nonlocal state
-        state, metrics = program.step(state, program.sharder.put(batches[number]))
+        batch = program.sharder.put(batches[number])
         if not number:
+            program.step.lower(state, batch).compile()
             cpu.release_compiler_memory()
+        state, metrics = program.step(state, batch)
         return float(jax.block_until_ready((state, metrics))[1]["loss"])
 
     return step

@@ -44,7 +44,8 @@ def ours(rows: np.ndarray, overrides: list[str]) -> Step:
     batch = program.sharder.put(
         {"inputs": rows[:, :-1], "targets": rows[:, 1:], "weights": weights}
     )
-    state, _ = program.step(program.start(0, 1e-3, {}), batch)
+    state = program.start(0, 1e-3, {})
+    program.step.lower(state, batch).compile()
     cpu.release_compiler_memory()
 
     def step() -> object:

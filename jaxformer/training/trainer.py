@@ -221,17 +221,19 @@ def _step(trainers: Sequence[Trainer], met: set[Any]) -> None:
     """One step of each. `met` holds the shapes that have been compiled."""
     compiled = trainers[0].compiled
     states, batches = [t.state for t in trainers], [next(t.batches) for t in trainers]
-    start = time.monotonic()
-    if len(trainers) == 1:
-        outcomes = [compiled.step(states[0], batches[0])]
-    else:
-        outcomes = compiled.step_together(states, batches)
+    alone = len(trainers) == 1
+    step = compiled.step if alone else compiled.step_together
+    inputs = (states[0], batches[0]) if alone else (states, batches)
     shapes = tuple(x.shape for batch in batches for x in batch.values())
-    if shapes not in met:  # Times and speeds leave compilation out.
+    if shapes not in met:
+        # Compiled apart from its first call, so that times leave out the one and not the other.
         met.add(shapes)
+        start = time.monotonic()
+        step.lower(*inputs).compile()
         cpu.release_compiler_memory()
         for trainer in trainers:
             trainer.meter.leave_out(time.monotonic() - start)
+    outcomes = [step(*inputs)] if alone else step(*inputs)
     for trainer, (state, metrics) in zip(trainers, outcomes, strict=True):
         trainer.advance(state, metrics, len(trainers))
 

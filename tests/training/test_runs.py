@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import types
 
 import jax
 import numpy as np
@@ -107,6 +108,31 @@ def test_spare_cores_compile_each_length_before_any_step(tiny, tmp_path, monkeyp
             out=tmp_path / "run",
         )
     assert compiled == [2] * 100
+
+
+def test_a_runs_seconds_hold_every_step_and_no_compilation(tiny, tmp_path, monkeypatch):
+    clock, build = types.SimpleNamespace(now=0.0), CompiledStep.__init__
+    clock.monotonic = lambda: clock.now
+
+    def build_slow(program, *arguments):
+        build(program, *arguments)
+        step = program.step
+
+        def call(*inputs):
+            clock.now += 1
+            return step(*inputs)
+
+        def lower(*inputs):
+            clock.now += 100
+            return step.lower(*inputs)
+
+        program.step, call.lower = call, lower
+
+    monkeypatch.setattr(CompiledStep, "__init__", build_slow)
+    for module in ("meter", "trainer"):
+        monkeypatch.setattr(f"jaxformer.training.{module}.time", clock)
+    result = jf.train(tiny(), out=tmp_path / "run")
+    assert result["seconds"] == result["step"] == 8
 
 
 def test_what_is_compiled_ahead_is_not_compiled_again(tiny, tmp_path, caplog):
