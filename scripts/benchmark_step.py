@@ -137,6 +137,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--modern", action="store_true")
+    parser.add_argument("--python", help="also time ours under this Python, which has another JAX")
     parser.add_argument("--serve", choices=CONTENDERS, help=argparse.SUPPRESS)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
@@ -148,13 +149,14 @@ def main() -> None:
     names = [name for name in names if name != "stock_flax" or not MODERN]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    commands = {name: [sys.executable, *sys.argv, "--serve", name] for name in names}
+    if options.python:
+        commands["other_jax"] = [options.python, *commands["ours"][1:]]
     workers = {
-        name: subprocess.Popen(
-            [sys.executable, *sys.argv, "--serve", name], env=environment, **pipes
-        )
-        for name in names
+        name: subprocess.Popen(command, env=environment, **pipes)
+        for name, command in commands.items()
     }
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+    seconds: dict[str, list[float]] = {name: [] for name in workers}
     peaks = {}
     for _ in range(options.rounds + 1):
         for name, worker in workers.items():
