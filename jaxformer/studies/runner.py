@@ -103,7 +103,7 @@ class Runner:
             if len(trainers) == 1:
                 left = variant.budget.steps - trainers[0].step
                 with compilation.ahead(program, trainers[0].run, left, self.stop):
-                    pass  # Compiled in this thread, the step would keep Ctrl-C waiting.
+                    pass  # Meanwhile, this prepares for the first checkpoint and evaluation.
             fit(trainers, self.stop)
         for trainer in trainers:
             assert trainer.result is not None

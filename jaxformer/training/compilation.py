@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxformer.distributed import cpu
+from jaxformer.distributed import cpu, hosts
 from jaxformer.tasks import Task
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.prepared_run import PreparedRun
@@ -39,9 +39,7 @@ def start(compiled: CompiledStep, run: PreparedRun, steps: int) -> list[Future[A
         batch = compiled.abstract_batch({k: jax.ShapeDtypeStruct(*v) for k, v in form.items()})
         with jax.set_mesh(compiled.mesh):
             lowered = compiled.step.lower(compiled.abstract_state, batch)
-        futures.append(future := pool.submit(lowered.compile))
-        _running.add(future)
-        future.add_done_callback(_running.discard)
+        futures.append(_submit(pool, lowered))
     pool.shutdown(wait=False)
     return futures
 
@@ -66,9 +64,31 @@ def ahead(
             future.cancel()
 
 
+def finishes(lowered: jax.stages.Lowered, stop: threading.Event) -> bool:
+    """Compiles a program and waits for it, unless `stop` is set first. Returns whether it did."""
+    if hosts.count() > 1:  # No host may stop without the others.
+        lowered.compile()
+        return True
+    pool = ThreadPoolExecutor(1)
+    future = _submit(pool, lowered)
+    pool.shutdown(wait=False)
+    while wait([future], timeout=0.1).not_done:
+        if stop.is_set():
+            return False
+    future.result()
+    return True
+
+
 def is_running() -> bool:
     """Whether a thread is still compiling. Python would wait for it before it exits."""
     return bool(_running)
+
+
+def _submit(pool: ThreadPoolExecutor, lowered: jax.stages.Lowered) -> Future[Any]:
+    future = pool.submit(lowered.compile)
+    _running.add(future)
+    future.add_done_callback(_running.discard)
+    return future
 
 
 def _chores(compiled: CompiledStep, task: Task) -> Iterator[Callable[[], object]]:

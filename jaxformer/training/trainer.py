@@ -20,7 +20,7 @@ from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder
 from jaxformer.runs.frozen import keep_frozen
 from jaxformer.runs.metrics import MetricsLog
-from jaxformer.training import resume
+from jaxformer.training import compilation, resume
 from jaxformer.training.compiled_step import CompiledStep
 from jaxformer.training.hooks import Hook, Saving, Validation, restore
 from jaxformer.training.meter import Meter, RunCounters
@@ -212,13 +212,13 @@ def fit(trainers: Sequence[Trainer], stop: threading.Event) -> None:
                 "run the same command again to resume."
             )
         elif len(going) == len(trainers) and all(t.step == behind.step for t in going):
-            _step(going, met)
+            _step(going, met, stop)
         else:
-            _step([behind], met)
+            _step([behind], met, stop)
 
 
-def _step(trainers: Sequence[Trainer], met: set[Any]) -> None:
-    """One step of each. `met` holds the shapes that have been compiled."""
+def _step(trainers: Sequence[Trainer], met: set[Any], stop: threading.Event) -> None:
+    """One step of each, unless `stop` comes while it compiles. `met` holds the compiled shapes."""
     compiled = trainers[0].compiled
     states, batches = [t.state for t in trainers], [next(t.batches) for t in trainers]
     alone = len(trainers) == 1
@@ -229,10 +229,12 @@ def _step(trainers: Sequence[Trainer], met: set[Any]) -> None:
         # Compiled apart from its first call, so that times leave out the one and not the other.
         met.add(shapes)
         start = time.monotonic()
-        step.lower(*inputs).compile()
+        ready = compilation.finishes(step.lower(*inputs), stop)
         cpu.release_compiler_memory()
         for trainer in trainers:
             trainer.meter.leave_out(time.monotonic() - start)
+        if not ready:
+            return
     outcomes = [step(*inputs)] if alone else step(*inputs)
     for trainer, (state, metrics) in zip(trainers, outcomes, strict=True):
         trainer.advance(state, metrics, len(trainers))

@@ -146,13 +146,15 @@ def test_a_study_survives_kills_and_an_interruption(tiny, tmp_path, shell, same_
         assert logged(run) == logged(twin)
 
 
-@pytest.mark.parametrize("command", ["train", "ablate"])
-def test_ctrl_c_does_not_wait_for_the_compiler(command, config, tmp_path, shell):
+@pytest.mark.parametrize(
+    ("command", "more"), [("train", []), ("ablate", []), ("ablate", ["batch_seeds=true"])]
+)
+def test_ctrl_c_does_not_wait_for_the_compiler(command, more, config, tmp_path, shell):
     given = (
         [config] if command == "train" else ["quick", "model.layers=1", "variants.two-layers=null"]
     )
     stopped = shell(
-        *(command, *given, "--out", tmp_path, "--plugin", ACCIDENTS),
+        *(command, *given, *more, "--out", tmp_path, "--plugin", ACCIDENTS),
         env={"ACCIDENT": "while-compiling", "JAX_NUM_CPU_DEVICES": "1"},
     )
     assert stopped.returncode == 1 and "same command again to resume" in stopped.stderr
