@@ -55,10 +55,7 @@ def ahead(
         for chore in _chores(compiled, run.task):
             if not (stop.is_set() or all(future.done() for future in futures)):
                 chore()
-        while not stop.is_set() and wait(futures, timeout=0.1).not_done:
-            pass
-        for future in () if stop.is_set() else futures:
-            future.result()
+        _wait(futures, stop)
     finally:
         for future in futures:
             future.cancel()
@@ -72,11 +69,7 @@ def finishes(lowered: jax.stages.Lowered, stop: threading.Event) -> bool:
     pool = ThreadPoolExecutor(1)
     future = _submit(pool, lowered)
     pool.shutdown(wait=False)
-    while wait([future], timeout=0.1).not_done:
-        if stop.is_set():
-            return False
-    future.result()
-    return True
+    return _wait([future], stop)
 
 
 def is_running() -> bool:
@@ -89,6 +82,16 @@ def _submit(pool: ThreadPoolExecutor, lowered: jax.stages.Lowered) -> Future[Any
     _running.add(future)
     future.add_done_callback(_running.discard)
     return future
+
+
+def _wait(futures: list[Future[Any]], stop: threading.Event) -> bool:
+    """True once all have compiled, and False as soon as `stop` is set. Raises what they raised."""
+    while not stop.is_set():
+        if not wait(futures, timeout=0.1).not_done:
+            for future in futures:
+                future.result()
+            return True
+    return False
 
 
 def _chores(compiled: CompiledStep, task: Task) -> Iterator[Callable[[], object]]:
