@@ -6,6 +6,8 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Any
 
+from jax.sharding import Mesh
+
 from jaxformer.analysis.costs import kv_cache_bytes
 from jaxformer.config import RunConfig, Settings, to_dict
 from jaxformer.config.files import flatten
@@ -46,6 +48,7 @@ class Checker:
     traces: dict[str, Trace] = dataclasses.field(default_factory=dict)
     _leaks: dict[str, str | None] = dataclasses.field(default_factory=dict)
     _keys: dict[str, str] = dataclasses.field(default_factory=dict)
+    _begun: set[tuple[str, Mesh]] = dataclasses.field(default_factory=set)
 
     def identity(self, config: RunConfig, hashes: dict[str, str]) -> str:
         """A hash of the settings and data that decide a run's row, but for its seed and rate."""
@@ -76,9 +79,8 @@ class Checker:
             invalid = unequal_overlap(run.task, other.run.task, self.metric, study.config.split)
         if invalid:
             logger.warning("%s: %s It is not trained.", place_of(size.name, name), invalid)
-        elif self.compiling is not None and (traced := choices[0].program.traced):
-            # Checks are Python's work and take one core, so the others would stand idle.
-            self.compiling += compilation.start(*traced[::-1], run.config.train.steps)
+        else:
+            self._compile_ahead(choices[0].program, self.traces[setups[0].key])
         warnings, unsound, rates = [], [], study.rates_of(name)
         if control and other and not invalid:
             warnings = unasked_differences(*choices[0].program.peek(), *other.peek(), control)
@@ -111,6 +113,15 @@ class Checker:
             warnings=warnings,
             invalid_sets=unsound,
         )
+
+    def _compile_ahead(self, program: Program, trace: Trace) -> None:
+        """Checks are Python's work and take one core, so the others would stand idle."""
+        if self.compiling is None or not program.traced:
+            return
+        run, compiled = program.traced
+        if (trace.lowered, compiled.mesh) not in self._begun:  # Else JAX's cache will have it.
+            self._begun.add((trace.lowered, compiled.mesh))
+            self.compiling += compilation.start(compiled, run, run.config.train.steps)
 
     def _setup(self, name: str, choice: Choice) -> Setup:
         program, budget = choice.program, choice.program.budget

@@ -1,4 +1,8 @@
-"""The compiled side of a run. Runs that differ only in seed, learning rate or decay share it."""
+"""The compiled side of a run. Runs that differ only in seed or learning rate share it.
+
+Those that differ in the optimizer's other `Numbers` lower to the same programs, which JAX's
+compilation cache then compiles once.
+"""
 
 import dataclasses
 import functools
@@ -9,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxformer.config import OptimizerConfig, RunConfig
+from jaxformer.config import RunConfig
 from jaxformer.distributed import cpu
 from jaxformer.distributed.mesh import (
     BatchSharder,
@@ -27,6 +31,7 @@ from jaxformer.tasks import TASKS
 from jaxformer.tasks.losses import Criterion
 from jaxformer.training.diagnostics.probe import probe
 from jaxformer.training.optimizers import build_optimizer, evaluation_weights
+from jaxformer.training.optimizers.numbers import Numbers
 from jaxformer.training.optimizers.rules import with_each_layer
 from jaxformer.training.step import TrainState, pure_step
 
@@ -53,6 +58,7 @@ class CompiledStep:
         self.optimizer = build_optimizer(
             config.optimizer, config.train.steps, tuning.trained, model.config, config.train.ema
         )
+        self.numbers = Numbers.of(config.optimizer, config.train.steps, config.train.ema)
         params = shard_weights(tuning.trained, mesh)
         self.parameters = count_params(shard_weights(self.weights, mesh))
         self.trained_parameters = count_params(params)
@@ -75,7 +81,7 @@ class CompiledStep:
         # Made inside the compiled function, the state is never whole on any one device.
         self._start = jax.jit(
             self.fresh_state,
-            donate_argnums=2,
+            donate_argnums=3,
             out_shardings=placement,
             compiler_options=cpu.init_compiler_options(self.parameters) if self.on_cpu else None,
         )
@@ -87,18 +93,20 @@ class CompiledStep:
 
     def start(self, seed: int, learning_rate: float, given: dict[str, Any]) -> TrainState:
         """The state before the first step. `given` replaces some top-level groups of parameters."""
-        return self._start(np.uint32(seed), np.float32(learning_rate), given)
+        return self._start(np.uint32(seed), np.float32(learning_rate), self.numbers, given)
 
     def lower_start(self) -> jax.stages.Lowered:
         """The program of `start`, with no weights given."""
-        return self._start.lower(np.uint32(0), np.float32(0), {})
+        return self._start.lower(np.uint32(0), np.float32(0), self.numbers, {})
 
-    def with_numbers(self, state: TrainState, optimizer: OptimizerConfig) -> TrainState:
-        """The state with that learning rate and weight decay, which compiles nothing."""
-        values = {"peak_rate": optimizer.learning_rate, "weight_decay": optimizer.weight_decay}
-        like = self.abstract_state.opt_state.peak_rate
-        placed = {name: distribute(np.float32(value), like) for name, value in values.items()}
-        return dataclasses.replace(state, opt_state=state.opt_state._replace(**placed))
+    def with_numbers(self, state: TrainState, learning_rate: float) -> TrainState:
+        """A restored state, with that learning rate and the numbers that no checkpoint holds."""
+        like = self.abstract_state.opt_state
+        rate, numbers = distribute(
+            (np.float32(learning_rate), self.numbers), (like.peak_rate, like.numbers)
+        )
+        opt_state = state.opt_state._replace(peak_rate=rate, numbers=numbers)
+        return dataclasses.replace(state, opt_state=opt_state)
 
     def place(self, weights: dict[str, Any]) -> dict[str, Any]:
         """Some top-level groups of parameters, taken from the host to the mesh for `start`."""
@@ -124,14 +132,14 @@ class CompiledStep:
         return self.config.train.micro_batches or automatic
 
     def fresh_state(
-        self, seed: jax.Array, learning_rate: jax.Array, given: dict[str, Any]
+        self, seed: jax.Array, learning_rate: jax.Array, numbers: Numbers, given: dict[str, Any]
     ) -> TrainState:
         """`start`, not yet compiled."""
         # The step folds in its own number, which is never this one.
         key = jax.random.fold_in(jax.random.key(seed), np.uint32(2**32 - 1))
         params, frozen = self.tuning.split(init_params(self.model, key) | given, key)
         state = TrainState.create(params, self.optimizer, seed)
-        opt_state = state.opt_state._replace(peak_rate=learning_rate)
+        opt_state = state.opt_state._replace(peak_rate=learning_rate, numbers=numbers)
         return state.replace(opt_state=opt_state, frozen=frozen)
 
     def _step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:

@@ -35,11 +35,13 @@ _KERNEL_BODY = re.compile(r"((?:tpu_custom_call|triton|mosaic_gpu)\w*\(.*?backen
 class Trace:
     """Hashes of what a run computes, whatever its seed and learning rate.
 
-    program: of its initialisation, its training step and its scoring, as they are compiled.
+    lowered: of its initialisation, its training step and its scoring, as they are compiled.
+    program: of those, and of the optimizer's numbers that they are given.
     tracer: of all that shapes those besides the user's own code: libraries, devices and settings.
     tokens: of every split as it is tokenised.
     """
 
+    lowered: str
     program: str
     tracer: str
     tokens: str
@@ -106,6 +108,8 @@ def trace_run(run: PreparedRun, compiled: CompiledStep) -> Trace:
     program = hashlib.sha256()
     for part in lowered:
         program.update(_KERNEL_BODY.sub(r"\1", part.as_text()).encode())
+    shared = program.hexdigest()
+    program.update(b"".join(number.tobytes() for number in jax.tree.leaves(compiled.numbers)))
 
     settings = to_dict(run.config) | {"seed": None}
     settings["optimizer"]["learning_rate"] = None
@@ -113,7 +117,9 @@ def trace_run(run: PreparedRun, compiled: CompiledStep) -> Trace:
     devices = [compiled.mesh.devices.flat[0].device_kind, dict(compiled.mesh.shape)]
     options = [str(jax.config.values.get(name)) for name in _JAX_OPTIONS]
     tracer = digest([_libraries(), options, devices, runtime, settings])
-    return Trace(program.hexdigest(), tracer[:16], digest(run.task.corpus.token_hashes)[:16])
+    return Trace(
+        shared, program.hexdigest(), tracer[:16], digest(run.task.corpus.token_hashes)[:16]
+    )
 
 
 @functools.cache

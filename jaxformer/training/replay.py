@@ -72,7 +72,6 @@ def _as_it_began(
 def _repeats(rows: list[Row], run: PreparedRun, compiled: CompiledStep, tolerance: float) -> bool:
     config, done = run.config, 0
     state = compiled.start(config.seed, config.optimizer.learning_rate, compiled.place(run.initial))
-    state = compiled.with_numbers(state, config.optimizer)
     meter = Meter(config, RunCounters(), 0)
     batches = Prefetcher(run.train_batches(compiled.sharder.shards), compiled.sharder, 0)
     with contextlib.closing(batches):

@@ -105,6 +105,7 @@ class Trainer:
         if begun or trunk:
             source = Checkpoints(trunk.folder.checkpoints) if trunk else checkpoints
             step, state, counters = restore(source, like, trunk.step if trunk else None)
+            state = compiled.with_numbers(state, config.optimizer.learning_rate)
             frozen = keep_frozen(folder, like.frozen, lambda: start().frozen)
             logger.info("%s %s from step %d.", "Branching" if trunk else "Resuming", bar.name, step)
             bar.status(step, "compiling")
@@ -112,7 +113,6 @@ class Trainer:
             bar.status(0, "compiling")
             step, state, counters = 0, start(), RunCounters()
             frozen = keep_frozen(folder, like.frozen, lambda: state.frozen)
-        state = compiled.with_numbers(state, config.optimizer)
         state = dataclasses.replace(state, frozen=frozen)
 
         earlier = trunk.folder.path if trunk else None

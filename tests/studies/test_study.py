@@ -18,6 +18,7 @@ from jaxformer.studies import batching
 from jaxformer.studies.expansion import expand_study, preparer
 from jaxformer.studies.worker import Worker
 from jaxformer.training.compiled_step import CompiledStep
+from jaxformer.training.key import trace_run
 
 PLUGINS = Path(__file__).parent.parent / "plugins"
 
@@ -293,6 +294,20 @@ def test_a_variant_that_trains_on_the_scored_text_is_invalid(tiny, tmp_path, tra
     rows = jf.ablate(study, {"train.steps": 1}, out=tmp_path / "study")["variants"]
     assert [row["verdict"] for row in rows] == ["baseline", "inconclusive", "invalid"]
     assert "has 100% of the text" in rows[2]["note"] and len(trained) == 2
+
+
+def test_variants_that_differ_in_the_optimizers_numbers_share_their_programs(programs):
+    def traced(changes):
+        (program,) = programs({"one": {"optimizer.name": "muon", "train.ema": 0.9} | changes})
+        return trace_run(*program.peek())
+
+    numbers = {"weight_decay": 0.3, "embedding_rate_scale": 4, "head_rate_scale": 0.5, "eps": 1e-6}
+    numbers |= {"clip_norm": 0.1, "beta1": 0.8, "beta2": 0.9, "momentum": 0.7, "warmup_steps": 3}
+    numbers |= {"decay_fraction": 0.4, "final_rate_scale": 0.1}
+    changes = {f"optimizer.{key}": value for key, value in numbers.items()}
+    first, second = traced({}), traced(changes | {"train.steps": 77, "train.ema": 0.5})
+    assert first.lowered == second.lowered and first.program != second.program
+    assert traced({"optimizer.clip_norm": None}).lowered != first.lowered
 
 
 @pytest.mark.slow

@@ -47,11 +47,12 @@ def test_matrices_decay_and_stacked_gains_and_biases_do_not(name, random_variabl
 
 def test_adamw_with_clipping_equals_that_of_optax(random_variables):
     params = random_variables(MODEL)["params"]
-    config = OptimizerConfig(schedule="constant", warmup_steps=0, weight_decay=0.3)
+    numbers = {"weight_decay": 0.3, "clip_norm": 0.5, "beta1": 0.8, "beta2": 0.95, "eps": 1e-5}
+    config = OptimizerConfig(schedule="constant", warmup_steps=0, **numbers)
     ours = build_optimizer(config, 9, weight_specs(MODEL))
     matrices = jax.tree.map_with_path(lambda path, _: path[-1].key in ("kernel", "table"), params)
-    adamw = optax.adamw(1e-3, b2=0.99, weight_decay=0.3, mask=matrices)
-    theirs = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+    adamw = optax.adamw(1e-3, b1=0.8, b2=0.95, eps=1e-5, weight_decay=0.3, mask=matrices)
+    theirs = optax.chain(optax.clip_by_global_norm(0.5), adamw)
     grads = [random_variables(MODEL, 1)["params"], jax.tree.map(lambda x: x / 1e3, params)]
 
     def second_update(optimizer):

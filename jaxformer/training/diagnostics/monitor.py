@@ -270,14 +270,12 @@ class Monitor:
         if not near or hosts.anywhere(not _has_room(live)):
             return None
         step = max((step for step in near if step <= last - _APART), default=min(near))
-        if step:
-            source = Checkpoints(sources[step].checkpoints)
-            state = restore(source, compiled.abstract_state, step)[1]
-            state = dataclasses.replace(state, frozen=jax.tree.map(jnp.copy, live.frozen))
-        else:
-            given = compiled.place(run.initial)
-            state = compiled.start(run.config.seed, run.config.optimizer.learning_rate, given)
-        return step, compiled.with_numbers(state, run.config.optimizer)
+        rate = run.config.optimizer.learning_rate
+        if not step:
+            return 0, compiled.start(run.config.seed, rate, compiled.place(run.initial))
+        state = restore(Checkpoints(sources[step].checkpoints), compiled.abstract_state, step)[1]
+        state = dataclasses.replace(state, frozen=jax.tree.map(jnp.copy, live.frozen))
+        return step, compiled.with_numbers(state, rate)
 
     def _readings(self) -> list[Row]:
         """All that were logged or replayed, in order. They are whole only where the log is."""

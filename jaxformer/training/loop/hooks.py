@@ -100,7 +100,7 @@ def restore(
 ) -> tuple[int, TrainState, RunCounters]:
     """The step, state and counters that `Saving` wrote last, or at `step`.
 
-    `like` has the state's shapes. The state lacks the frozen weights and the weight decay.
+    `like` has the state's shapes. The state lacks the frozen weights and the optimizer's numbers.
     """
     step, trees, info = checkpoints.restore_newest(_items(like), step)
     rest = _rest(like)
@@ -120,5 +120,5 @@ def _items(state: TrainState) -> dict[str, Any]:
 
 def _rest(state: TrainState) -> TrainState:
     params = None if state.opt_state.average is None else state.params
-    opt_state = state.opt_state._replace(average=None, weight_decay=None)
+    opt_state = state.opt_state._replace(average=None, numbers=None)
     return dataclasses.replace(state, params=params, opt_state=opt_state, frozen=None)

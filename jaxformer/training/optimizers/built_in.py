@@ -1,30 +1,26 @@
-"""AdamW and Muon, written as a user's optimizer is. The run adds the weight decay."""
+"""AdamW and Muon, which get their settings as arrays. The run adds the weight decay."""
 
 from typing import Any
 
 import jax
 import optax
 
-from jaxformer.config import OptimizerConfig
 from jaxformer.config.registry import built_in
+from jaxformer.training.optimizers.numbers import Numbers
 
 
 @built_in("optimizer", "adamw")
-def adamw(
-    learning_rate: jax.Array, config: OptimizerConfig, groups: Any
-) -> optax.GradientTransformation:
+def adamw(learning_rate: jax.Array, numbers: Numbers, groups: Any) -> optax.GradientTransformation:
     """Adam, with muP's epsilon for each weight."""
     return optax.chain(
         _scale_epsilon(groups),
-        optax.scale_by_adam(config.beta1, config.beta2, config.eps),
+        optax.scale_by_adam(numbers.beta1, numbers.beta2, numbers.eps),
         optax.scale_by_learning_rate(learning_rate),
     )
 
 
 @built_in("optimizer", "muon")
-def muon(
-    learning_rate: jax.Array, config: OptimizerConfig, groups: Any
-) -> optax.GradientTransformation:
+def muon(learning_rate: jax.Array, numbers: Numbers, groups: Any) -> optax.GradientTransformation:
     """Momentum, orthogonalised over the last two axes of each weight."""
 
     def last_two_axes(updates: Any) -> Any:
@@ -37,7 +33,7 @@ def muon(
 
     return optax.chain(
         _scale_epsilon(groups),
-        optax.contrib.scale_by_muon(beta=config.momentum, weight_dimension_numbers=last_two_axes),
+        optax.contrib.scale_by_muon(beta=numbers.momentum, weight_dimension_numbers=last_two_axes),
         optax.stateless_with_tree_map(match_adam),
         optax.scale_by_learning_rate(learning_rate),
     )

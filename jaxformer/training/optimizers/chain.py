@@ -1,7 +1,6 @@
 """A run's whole optimizer: clipping, the schedule, each weight's rule, and the moving average."""
 
 import logging
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +12,14 @@ from jaxformer.config import ModelConfig, OptimizerConfig
 from jaxformer.config.registry import registered
 from jaxformer.errors import InputError
 from jaxformer.training.optimizers.groups import BY_SIGN, param_groups, rule_names
+from jaxformer.training.optimizers.numbers import Numbers
 from jaxformer.training.optimizers.rules import Rule, takes
-from jaxformer.training.optimizers.schedules import schedule
 
 logger = logging.getLogger(__name__)
 
 
 class OptimizerState(NamedTuple):
-    """The peak learning rate and the weight decay are state, so that new ones compile nothing.
+    """The peak learning rate and the other numbers are state, so that new ones compile nothing.
 
     count: the updates made so far. rules: each optimizer's own state, by its name.
     average: the weights to score and save, or None if those are the ones that train.
@@ -28,7 +27,7 @@ class OptimizerState(NamedTuple):
 
     count: jax.Array  # type: ignore[assignment]
     peak_rate: jax.Array
-    weight_decay: jax.Array
+    numbers: Numbers
     rules: dict[str, Any]
     average: Any
 
@@ -59,7 +58,6 @@ def build_optimizer(
         for name in dict.fromkeys((matrices, others))
     ]
     _check(config, rules)
-    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
 
     def to_score(states: dict[str, Any], params: dict[Any, Any]) -> Any:
         own = {k: v for r in rules for k, v in r.evaluation_weights(states[r.name], params).items()}
@@ -69,23 +67,27 @@ def build_optimizer(
         flat, peak = flatten_dict(params), jnp.float32(config.learning_rate)
         states = {rule.name: rule.init(flat, peak) for rule in rules}
         average = jax.tree.map(jnp.copy, to_score(states, flat))
-        return OptimizerState(jnp.int32(0), peak, jnp.float32(config.weight_decay), states, average)
+        numbers = jax.tree.map(jnp.asarray, Numbers.of(config, steps, ema))
+        return OptimizerState(jnp.int32(0), peak, numbers, states, average)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, OptimizerState]:
         grads, params, count = flatten_dict(grads), flatten_dict(params), state.count + 1
-        sign_steps = {path: -config.balance_rate * jnp.sign(grads[path]) for path in signed}
-        grads, _ = clip.update(grads | optax.tree.zeros_like(sign_steps), optax.EmptyState())
-        learning_rate = state.peak_rate * schedule(config, steps, state.count)
+        numbers = state.numbers
+        sign_steps = {path: -numbers.balance_rate * jnp.sign(grads[path]) for path in signed}
+        grads |= optax.tree.zeros_like(sign_steps)
+        if config.clip_norm:
+            grads, _ = optax.clip_by_global_norm(numbers.clip_norm).update(grads, ())
+        learning_rate = state.peak_rate * numbers.schedule.share(config.schedule, state.count)
         updates, states = dict[Any, jax.Array](), {}
         for rule in rules:
             own, states[rule.name] = rule.update(
-                grads, state.rules[rule.name], params, learning_rate, state.weight_decay
+                grads, state.rules[rule.name], params, learning_rate, numbers
             )
             updates |= own
         updates |= sign_steps
         average = to_score(states, {path: x + updates[path] for path, x in params.items()})
         if ema:  # Corrected as Adam's moments are, so that the initial weights have no share.
-            newest = jnp.expm1(log := math.log(ema)) / jnp.expm1(count * log)
+            newest = jnp.expm1(numbers.log_ema) / jnp.expm1(count * numbers.log_ema)
             average = optax.incremental_update(average, state.average, newest)
         return unflatten_dict(updates), state._replace(count=count, rules=states, average=average)
 

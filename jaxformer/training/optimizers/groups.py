@@ -21,6 +21,7 @@ class ParamGroup:
     """How one weight is trained. `rate_scale` multiplies the learning rate.
 
     update_scale, epsilon_scale: muP's factors, which leave weight decay as it is.
+    scaled_by: the setting that gave `rate_scale`.
     """
 
     optimizer: str
@@ -28,6 +29,7 @@ class ParamGroup:
     rate_scale: float
     update_scale: float = 1.0
     epsilon_scale: float = 1.0
+    scaled_by: str | None = None
 
 
 def declares(optimizer: str, attribute: str) -> bool:
@@ -67,6 +69,7 @@ def param_groups(config: OptimizerConfig, weights: Any, model: ModelConfig | Non
             getattr(config, role.rate_scale) if role.rate_scale else 1.0,
             scales.update,
             scales.epsilon if weight.stacked or config.mup_epsilon == "all" else 1.0,
+            role.rate_scale,
         )
 
     return jax.tree.map_with_path(group, weights)

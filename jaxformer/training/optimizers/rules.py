@@ -12,11 +12,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxformer.config import OptimizerConfig
 from jaxformer.config.layers import is_group
-from jaxformer.config.registry import lookup
+from jaxformer.config.registry import lookup, registered
 from jaxformer.errors import InputError
 from jaxformer.nn.weights import WeightSpec
 from jaxformer.training.optimizers import schedule_free
 from jaxformer.training.optimizers.groups import ParamGroup, declares
+from jaxformer.training.optimizers.numbers import Numbers
 
 Path = tuple[str, ...]
 Flat = dict[Path, Any]
@@ -52,6 +53,8 @@ class Rule:
         offered |= {"groups": unflatten_dict(self._groups)}
         if not self.as_is and "weight_decay" not in getattr(self._function, "keywords", ()):
             offered |= {"weight_decay": 0.0}
+        # A user's optimizer may branch on its settings, so only the built-in ones get arrays.
+        self._numbers = None if registered("optimizer", name) else Numbers.of(config, 1)
         named = inspect.signature(self._function).parameters
         self._keywords = {key: value for key, value in offered.items() if key in named}
         self._keywords |= {k: v for k, v in config.options.items() if takes(name, k)}
@@ -61,19 +64,19 @@ class Rule:
         return self._at(learning_rate).init(self._apart(params))
 
     def update(
-        self, grads: Flat, state: Any, params: Flat, learning_rate: jax.Array, decay: jax.Array
+        self, grads: Flat, state: Any, params: Flat, learning_rate: jax.Array, numbers: Numbers
     ) -> tuple[Flat, Any]:
-        """The updates, with each weight's factors and the decoupled weight `decay` applied."""
+        """The updates, with each weight's factors and the decoupled weight decay applied."""
         tree = self._apart(params)
-        own, after = self._at(learning_rate).update(self._apart(grads), state, tree)
+        own, after = self._at(learning_rate, numbers).update(self._apart(grads), state, tree)
         own, values = flatten_dict(own), flatten_dict(tree)
 
         def adjust(path: Path, step: jax.Array) -> jax.Array:
             group = self._groups[path]
             step = step * group.update_scale
             if group.decays:
-                step -= learning_rate * decay * values[path]
-            return step * group.rate_scale
+                step -= learning_rate * numbers.weight_decay * values[path]
+            return step * getattr(numbers, group.scaled_by or "", group.rate_scale)
 
         updates = {path: adjust(path, step) for path, step in own.items()}
         if not self.as_is:
@@ -112,9 +115,12 @@ class Rule:
             return bool(jax.jit(larger_weights_shrink_more)())
         return False
 
-    def _at(self, learning_rate: jax.Array) -> optax.GradientTransformation:
+    def _at(
+        self, learning_rate: jax.Array, numbers: Numbers | None = None
+    ) -> optax.GradientTransformation:
+        own = {"numbers": numbers or self._numbers} if self._numbers else {}
         try:
-            built = self._function(learning_rate, **self._keywords)
+            built = self._function(learning_rate, **self._keywords | own)
             return optax.GradientTransformation(built.init, built.update)
         except (TypeError, AttributeError) as error:
             raise InputError(

@@ -1,6 +1,6 @@
 """How the learning rate changes during a run."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,37 @@ import numpy as np
 from jaxformer.config import OptimizerConfig
 
 
+class Schedule(NamedTuple):
+    """The warm-up and the decay's start and length, in steps, and the final share of the peak."""
+
+    warmup: Any
+    start: Any
+    length: Any
+    final: Any
+
+    @classmethod
+    def of(cls, config: OptimizerConfig, steps: int) -> "Schedule":
+        """That of a run of `steps`."""
+        warmup, start = max(warmup_steps(config, steps), 1), decay_start(config, steps)
+        return cls(warmup, start, max(steps - start, 1), config.final_rate_scale)
+
+    def share(self, kind: str, step: Any) -> Any:
+        """The share of the peak rate at `step`, counted from 0."""
+        xp: Any = jnp if isinstance(step, jax.Array) else np  # The log asks without a device.
+        rise = xp.minimum((step + 1) / self.warmup, 1.0)
+        if kind == "constant":
+            return rise
+        if kind == "inverse_sqrt":
+            return xp.minimum(rise, xp.sqrt(self.warmup / (step + 1)))
+        done = xp.clip((step - self.start) / self.length, 0.0, 1.0)
+        left = 1 - done if kind == "linear" else (1 + xp.cos(xp.pi * done)) / 2
+        # Exactly 1 before the decay, whatever the rounding, so that runs can share those steps.
+        return rise * xp.where(step > self.start, self.final + (1 - self.final) * left, 1.0)
+
+
 def schedule(config: OptimizerConfig, steps: int, step: Any) -> Any:
     """The share of the peak rate at `step`, counted from 0, in a run of `steps`."""
-    xp: Any = jnp if isinstance(step, jax.Array) else np  # The log asks without a device.
-    warmup, start = max(warmup_steps(config, steps), 1), decay_start(config, steps)
-    rise = xp.minimum((step + 1) / warmup, 1.0)
-    if config.schedule == "constant":
-        return rise
-    if config.schedule == "inverse_sqrt":
-        return xp.minimum(rise, xp.sqrt(warmup / (step + 1)))
-    done = xp.clip((step - start) / max(steps - start, 1), 0.0, 1.0)
-    left = 1 - done if config.schedule == "linear" else (1 + xp.cos(xp.pi * done)) / 2
-    # Exactly 1 before the decay, whatever the rounding, so that runs can share those steps.
-    final = config.final_rate_scale
-    return rise * xp.where(step > start, final + (1 - final) * left, 1.0)
+    return Schedule.of(config, steps).share(config.schedule, step)
 
 
 def warmup_steps(config: OptimizerConfig, steps: int) -> int:
