@@ -21,8 +21,9 @@ JAXFORMER_DATA: the named data sets, as `NAME/FILE`. By default it is `data` in 
 The commands keep JAX's compilation cache in `JAXFORMER_CACHE`, unless `JAX_COMPILATION_CACHE_DIR`
 names another folder. An entry there that is damaged is deleted and compiled again. `train` and
 `ablate` also tell glibc's allocator to keep freed memory, and turn off JAX's asynchronous dispatch
-on the CPU, which together speed up the step there. Importing the library changes none of these
-settings.
+on the CPU, which together speed up the step there. On Linux, `ablate` and `try` set
+`GLIBC_TUNABLES` to ask for huge pages, unless you have set it. Importing the library changes none
+of these settings.
 """
 
 import importlib
@@ -34,6 +35,7 @@ import typer
 
 import jaxformer
 from jaxformer.cli.common import guarded
+from jaxformer.cli.process import restart_with_huge_pages
 
 COMMANDS = (
     "ablate",
@@ -91,6 +93,8 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     """The entry point of the installed command."""
+    if sys.argv[1:2] in (["ablate"], ["try"]):
+        restart_with_huge_pages()
     try:
         build_app()(prog_name="jaxformer")
     except SystemExit as end:

@@ -46,6 +46,17 @@ def configure(training: bool) -> None:
         cpu.keep_freed_memory()
 
 
+def restart_with_huge_pages() -> None:
+    """Runs this process again, since glibc reads its tunables only as one starts.
+
+    A study's workers are threads, for which glibc maps any buffer above 64 MB anew at every step.
+    In small pages, the faults then take a fifth of the time.
+    """
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ and "jax" not in sys.modules:
+        environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
 def _is_news(record: logging.LogRecord) -> bool:
     """Orbax and gcsfs log an error for each failed write or read, which we report ourselves.
 
