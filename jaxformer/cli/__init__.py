@@ -35,7 +35,6 @@ import typer
 
 import jaxformer
 from jaxformer.cli.common import guarded
-from jaxformer.cli.process import restart_with_huge_pages
 
 COMMANDS = (
     "ablate",
@@ -94,6 +93,8 @@ def build_app() -> typer.Typer:
 def main() -> None:
     """The entry point of the installed command."""
     if sys.argv[1:2] in (["ablate"], ["try"]):
+        from jaxformer.cli.process import restart_with_huge_pages
+
         restart_with_huge_pages()
     try:
         build_app()(prog_name="jaxformer")

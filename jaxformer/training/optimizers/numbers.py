@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxformer.config import OptimizerConfig
@@ -27,8 +26,20 @@ class Numbers(NamedTuple):
 
     @classmethod
     def of(cls, config: OptimizerConfig, steps: int, ema: float | None = None) -> "Numbers":
-        """Those of a run of `steps`. What is turned off is 0, and is left out of the program."""
-        own = [getattr(config, name) or 0 for name in cls._fields[:-2]]
-        schedule = Schedule.of(config, steps)
-        whole = jax.tree.map(np.int32, schedule)._replace(final=np.float32(schedule.final))
-        return cls._make([*np.array([*own, math.log(ema or 1)], np.float32), whole])
+        """Those of a run of `steps`. Clipping or averaging that is off gets 0, and is not read."""
+        warmup, start, length, final = Schedule.of(config, steps)
+        return cls(
+            weight_decay=np.float32(config.weight_decay),
+            embedding_rate_scale=np.float32(config.embedding_rate_scale),
+            head_rate_scale=np.float32(config.head_rate_scale),
+            balance_rate=np.float32(config.balance_rate),
+            clip_norm=np.float32(config.clip_norm or 0),
+            beta1=np.float32(config.beta1),
+            beta2=np.float32(config.beta2),
+            eps=np.float32(config.eps),
+            momentum=np.float32(config.momentum),
+            log_ema=np.float32(math.log(ema) if ema else 0),
+            schedule=Schedule(
+                np.int32(warmup), np.int32(start), np.int32(length), np.float32(final)
+            ),
+        )

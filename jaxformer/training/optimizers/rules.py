@@ -76,7 +76,8 @@ class Rule:
             step = step * group.update_scale
             if group.decays:
                 step -= learning_rate * numbers.weight_decay * values[path]
-            return step * getattr(numbers, group.scaled_by or "", group.rate_scale)
+            scale = getattr(numbers, group.scaled_by) if group.scaled_by else group.rate_scale
+            return step * scale
 
         updates = {path: adjust(path, step) for path, step in own.items()}
         if not self.as_is:
