@@ -152,13 +152,17 @@ def _train(
         results = Results(opened.root, outline)
     if (before := len(results.ended)) and outline.sizes[-1].beyond is None:
         logger.info("%d runs are already done.", before)
+    may_extend = checker.study.config.extend_control and outline.sizes[-1].beyond is None
 
     def size_ended() -> None:
-        if (done := results.plan.sizes_ended) < len(outline.sizes):
-            folder.write_forecast(outline.sizes[done], results.plan.table)
-            if shard is None and len(results.ended) > before:
-                _report(results, folder)
-                logger.info("The report now covers the size %r.", outline.sizes[done - 1].name)
+        done, table = results.plan.sizes_ended, results.plan.table
+        if done < len(outline.sizes):
+            folder.write_forecast(outline.sizes[done], table)
+        elif not (may_extend and rungs_wanted(table)):
+            return  # Nothing is left to train, so the final report follows.
+        if shard is None and len(results.ended) > before:
+            _report(results, folder)
+            logger.info("The report now covers the size %r.", outline.sizes[done - 1].name)
 
     work(Queue(results, checker.programs, shard, checker.progress, stop, size_ended), checker)
     return results

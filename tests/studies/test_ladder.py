@@ -43,16 +43,20 @@ def test_a_ladder_reports_as_sizes_end_and_brackets_a_better_variant(
     study = {"base": tiny(), "seeds": 2, "sizes": sizes, "variants": variants}
     finish = Trainer.finish
 
-    def interrupted(trainer):
-        if trainer.step == 32:
-            raise KeyboardInterrupt
-        finish(trainer)
+    def report_before_a_run_of(steps):
+        def interrupted(trainer):
+            if trainer.step >= steps:
+                raise KeyboardInterrupt
+            finish(trainer)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "finish", interrupted)
-        jf.ablate(study, out=tmp_path)
-    early = json.loads((tmp_path / "results.json").read_text())
-    assert (early["size"], early["missing_runs"], len(trained)) == ("b", 4, 8)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Trainer, "finish", interrupted)
+            jf.ablate(study, out=tmp_path)
+        early = json.loads((tmp_path / "results.json").read_text())
+        return early["size"], early["missing_runs"], len(trained)
+
+    assert report_before_a_run_of(32) == ("b", 4, 8)
+    assert report_before_a_run_of(33) == ("c", 0, 12)
 
     results = jf.ablate(study, out=tmp_path)
     assert [size["name"] for size in results["sizes"]] == ["a.1", "b", "c"]
