@@ -41,7 +41,7 @@ class ForecastTable:
             "95% interval": [study_text.interval(scale, row["interval"]) for row in rows],
             "Against": [row["against"] or MISSING for row in rows],
             "Diff.": [study_text.score(scale, row["difference"], "+") for row in rows],
-            "Its interval": [
+            "95% interval of diff.": [
                 study_text.interval(scale, r["difference_interval"], "+") for r in rows
             ],
             "Best size": [_best_size(row) for row in rows],

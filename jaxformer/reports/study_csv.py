@@ -37,11 +37,16 @@ def variants_csv(results: Results) -> str:
 
 
 def runs_csv(results: Results) -> str:
+    """`run_records` as a file."""
+    return _csv(run_records(results))
+
+
+def run_records(results: Results) -> Records:
     """One row for each run behind a verdict, and a column for each key that a variant changes."""
     rows = [row for size in ladder_text.sizes(results) for row in size["variants"]]
     keys = list(dict.fromkeys(key for row in rows for key in row["changes"]))
     every = results | {"sizes": results["sizes"] + results["rungs"]}
-    return _csv(_at_each_size(every, lambda size: _runs(size, keys)))
+    return _at_each_size(every, lambda size: _runs(size, keys))
 
 
 def scaling_csv(results: Results) -> str:

@@ -1,9 +1,10 @@
 """`compare` and `forecast`: a study's judgement on runs from any trainer, without JAX.
 
-The table is a CSV, TSV, JSON, JSON Lines or Parquet file, or a study's folder. In Python it may
-also be a list of dicts or a data frame. It may have 1,000,000 runs, 1,000 variants and 200 sizes.
-Columns are found in any letter case, and behind a tracker's prefix such as `config.`. `--column
-ROLE=NAME`, or `columns={ROLE: NAME}`, names one that is not found.
+The table is a CSV, TSV, JSON, JSON Lines or Parquet file, or a study's folder or results.json. In
+Python it may also be a list of dicts, a data frame, or what `ablate` returned. It may have
+1,000,000 runs, 1,000 variants and 200 sizes. Columns are found in any letter case, and behind a
+tracker's prefix such as `config.`. `--column ROLE=NAME`, or `columns={ROLE: NAME}`, names one that
+is not found.
 
 variant: the variant's name. The first one is the baseline, unless `--baseline` names another.
 - The metric: the score, or `nan` for a run that diverged. It is the only score there is, or a
@@ -32,6 +33,7 @@ multiplier is then the tokens that the control's model of the same size needs, o
 variant used.
 """
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -50,6 +52,7 @@ from jaxformer.judging.reading import read_table
 from jaxformer.judging.results import results
 from jaxformer.judging.table import Table
 from jaxformer.reports.notebook import StudyResults
+from jaxformer.reports.study_csv import run_records
 from jaxformer.runs import files
 
 Folder = str | os.PathLike[str]
@@ -66,8 +69,8 @@ def compare(
 ) -> dict[str, Any]:
     """Judges runs from anywhere, and returns what `ablate` does.
 
-    table: a file, a list of dicts or a data frame, with one row for each run. Its columns are
-    `variant`, the metric, and any of `seed`, `size`, `flops`, `parameters` and `tokens`.
+    table: a study, or a file, a list of dicts or a data frame with one row for each run. Its
+    columns are `variant`, the metric, and any of `seed`, `size`, `flops`, `parameters`, `tokens`.
     columns: the column for each of those that has another name. out: a folder for the reports.
     """
     _check_positive(margin=margin)
@@ -100,8 +103,8 @@ def forecast(
 ) -> list[dict[str, Any]]:
     """Each variant's `predicted` score and its `interval`, at a size that has not been trained.
 
-    table: as for `compare`, or a study's folder. flops: a budget, in place of `parameters` and
-    `tokens`. out: a folder for forecast.json and the figure.
+    table: as for `compare`. flops: a budget, in place of `parameters` and `tokens`.
+    out: a folder for forecast.json and the figure.
     """
     runs = load_table(table, metric, higher_is_better, baseline, columns)
     target = {"parameters": parameters, "tokens": tokens, "flops": flops}
@@ -130,18 +133,35 @@ def load_table(
     baseline: str | None,
     columns: Mapping[str, str] | None,
 ) -> Table:
-    """The runs in a file, a study's folder, a list of dicts or a data frame."""
+    """The runs in a file, a study, a list of dicts or a data frame."""
     name = Path(table).name.partition(".")[0] if _is_path(table) else "runs"
-    if _is_path(table) and (folder := Path(table).expanduser()).is_dir():
-        study = files.read_json(files.as_path(folder / "results.json"))
-        if not isinstance(study, dict) or not (table := folder / "runs.csv").is_file():
-            raise InputError(f"{folder} holds no study's runs.csv. Give a table's file or a study.")
-        if metric in (None, study["metric"]):
-            name, metric, higher_is_better = (
-                study[k] for k in ("name", "metric", "higher_is_better")
-            )
+    study, table = _study(table) or (None, table)
+    if study and metric in (None, study["metric"]):
+        name, metric, higher_is_better = (study[k] for k in ("name", "metric", "higher_is_better"))
     baseline = None if baseline is None else str(baseline)
     return read_table(read_columns(table), name, metric, higher_is_better, baseline, columns)
+
+
+def _study(table: Any) -> tuple[Mapping[str, Any], Any] | None:
+    """The results and the runs of a study that is given as its folder, its file or its dict."""
+    study, path = table, Path(table).expanduser() if _is_path(table) else None
+    if path and path.is_dir():
+        study = files.read_json(files.as_path(path / "results.json"))
+        if not isinstance(study, dict) or not (path / "runs.csv").is_file():
+            raise InputError(f"{path} holds no study's runs.csv. Give a table's file or a study.")
+        return study, path / "runs.csv"
+    if path and path.suffix.lower() == ".json":
+        with contextlib.suppress(InputError):  # The reader of tables says what is wrong with it.
+            study = files.read_json(files.as_path(path))
+    if not (isinstance(study, Mapping) and {"variants", "metric"} <= study.keys()):
+        return None
+    try:
+        return study, run_records(dict(study))
+    except KeyError as error:
+        raise InputError(
+            f"These results have no {error}, so an earlier version may have written them. Run "
+            "`jaxformer report` on the study's folder, and give that folder."
+        ) from None
 
 
 def _is_path(table: Any) -> bool:
@@ -160,7 +180,7 @@ def _write(
     """Into a new folder, or over what the same command wrote there. The table itself is safe."""
     folder: epath.Path = files.as_path(out)
     if _is_path(source) and os.path.realpath(source) in (
-        os.path.realpath(folder / n) for n in reports
+        os.path.realpath(folder / n) for n in (name, *reports)
     ):
         raise InputError(f"The reports in {folder} would replace {source}. Choose another --out.")
     earlier = files.read_json(folder / name) if folder.is_dir() else None

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -179,6 +180,17 @@ def test_a_ladders_runs_csv_gives_back_its_multipliers(tmp_path):
     assert len(again["rungs"]) == 1
 
 
+def test_a_studys_results_are_a_table_as_a_file_and_as_a_dict(tmp_path):
+    own, from_csv = given_back(tmp_path, made_up([1.1, 1.5, 2], np.random.default_rng(0), 0.002))
+    (path := tmp_path / "Ladder.JSON").write_text(json.dumps(own), encoding="utf-8-sig")
+    flops = 3 * max(own["variants"][0]["each_run"]["flops"])
+    for table in (own, path):
+        assert jf.compare(table)["scaling"] == from_csv["scaling"]
+        assert jf.forecast(table, flops=flops) == jf.forecast(tmp_path / "runs.csv", flops=flops)
+    with pytest.raises(jf.InputError, match="earlier version"):
+        jf.compare(Path(__file__).parents[1] / "stored/format-1/study/results.json")
+
+
 def crossed(gain):
     """One run of each variant, for three models and four lengths. One needs fewer tokens."""
     return [
@@ -207,8 +219,9 @@ def test_reports_replace_only_earlier_ones(tmp_path, monkeypatch):
         found = from_text(tmp_path, CLEAN, out=tmp_path / "out")
     assert json.loads((tmp_path / "out/results.json").read_text()) == found
     assert jf.compare(tmp_path / "out")["variants"] == found["variants"]
-    with pytest.raises(jf.InputError, match="would replace"):
-        jf.compare(tmp_path / "out/runs.csv", out=tmp_path / "out")
+    for name in ("runs.csv", "results.json"):
+        with pytest.raises(jf.InputError, match="would replace"):
+            jf.compare(tmp_path / "out" / name, out=tmp_path / "out")
     with pytest.raises(jf.InputError, match="already holds other files"):
         jf.compare(tmp_path / "out", out=tmp_path)
 
