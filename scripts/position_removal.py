@@ -77,7 +77,7 @@ def summary(found: dict[str, list[list[float]]]) -> str:
     gaps = np.subtract(found["probe"], found["random"])
     halves = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)
     return "\n".join(
-        f"  after layer {layer}: "
+        f"  after layer {layer + 1}: "
         + ", ".join(f"{name} {np.mean(values, 0)[layer]:.4f}" for name, values in found.items())
         + f", probe minus random {gap:+.4f} ({gap - half:+.4f} to {gap + half:+.4f})"
         for layer, (gap, half) in enumerate(zip(gaps.mean(0), halves, strict=True))
